@@ -5,6 +5,7 @@
 
 #include <array>
 
+#include "base/bom.h"
 #include "base/error.h"
 
 namespace lanner {
@@ -31,11 +32,10 @@ std::string read_file(const std::filesystem::path& path) {
 }
 
 std::string read_text_file(const std::filesystem::path& path) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
   const std::string bytes = read_file(path);
   std::string text;
   text.reserve(bytes.size());
-  for (size_t i = bytes.starts_with(kBom) ? kBom.size() : 0; i < bytes.size(); ++i) {
+  for (size_t i = bytes.size() - without_bom(bytes).size(); i < bytes.size(); ++i) {
     if (bytes[i] != '\r' || bytes[i + 1] != '\n') text += bytes[i];
   }
   return text;

@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <sstream>
 
+#include "base/bom.h"
+
 namespace lanner {
 namespace {
 
@@ -50,11 +52,10 @@ Flag secret(Flag flag, std::string variable) {
 
 // A secret that was made from a file keeps that file's BOM and line ends.
 std::vector<std::string> values_in_environment(const Flag& flag) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
   constexpr const char* kSpace = " \t\r";
   const char* const text = flag.variable.empty() ? nullptr : std::getenv(flag.variable.c_str());
   if (text == nullptr) return {};
-  std::istringstream lines(text + (std::string_view(text).starts_with(kBom) ? kBom.size() : 0));
+  std::istringstream lines{std::string(without_bom(text))};
   std::vector<std::string> values;
   for (std::string line; std::getline(lines, line);) {
     line.erase(line.find_last_not_of(kSpace) + 1).erase(0, line.find_first_not_of(kSpace));

@@ -10,6 +10,7 @@
 #include <iostream>
 #include <memory>
 
+#include "base/bom.h"
 #include "base/error.h"
 
 namespace lanner {
@@ -55,10 +56,9 @@ std::optional<std::string> LineReader::read(const char* prompt) {
     if (*typed != '\0') add_history(typed.get());
     return typed.get();
   }
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
   std::string line;
   if (!std::getline(std::cin, line)) return std::nullopt;
-  if (std::exchange(at_start_, false) && line.starts_with(kBom)) line.erase(0, kBom.size());
+  if (std::exchange(at_start_, false)) line = without_bom(line);
   if (line.ends_with('\r')) line.pop_back();
   return line;
 }

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string>
 
+#include "base/bom.h"
 #include "base/error.h"
 #include "base/file.h"
 
@@ -64,14 +65,13 @@ bool read_zstd(const fs::path& path, const BlockSink& sink) {
 }  // namespace
 
 void read_lines(const fs::path& path, const std::function<bool(std::string_view, int64_t)>& visit) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
   std::string pending;
   int64_t number = 1;
   bool is_cut = false;  // the line has been visited, and the rest of it is dropped
   const auto visit_pending = [&] {
     std::string_view line = pending;
     // On any line, as files get joined.
-    if (line.starts_with(kBom)) line.remove_prefix(kBom.size());
+    line = without_bom(line);
     while (!is_cut && line.ends_with('\r')) line.remove_suffix(1);
     const bool wants_more = visit(line.substr(0, kMaxLineBytes + 1), number++);
     pending.clear();

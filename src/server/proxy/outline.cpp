@@ -4,6 +4,7 @@
 #include <array>
 #include <utility>
 
+#include "base/bom.h"
 #include "server/json_body.h"
 
 namespace lanner {
@@ -61,8 +62,7 @@ class Skimmer {
 };
 
 std::optional<Fields> find_fields(std::string_view body) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
-  Skimmer skimmer(body.substr(body.starts_with(kBom) ? kBom.size() : 0));
+  Skimmer skimmer(without_bom(body));
   if (skimmer.token() != "{") return std::nullopt;
   Fields fields;
   for (std::string_view key = skimmer.token(); key != "}"; key = skimmer.token()) {

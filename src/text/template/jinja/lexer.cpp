@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/bom.h"
 #include "text/template/jinja/heap.h"
 #include "text/template/jinja/unicode.h"
 
@@ -16,8 +17,7 @@ bool is_decimal(char c) { return c >= '0' && c <= '9'; }
 
 // Jinja reads every line end as LF, and ignores the last one.
 std::string normalize(std::string_view source) {
-  constexpr std::string_view kBom = "\xEF\xBB\xBF";
-  if (source.starts_with(kBom)) source.remove_prefix(kBom.size());
+  source = without_bom(source);
   std::string text;
   for (size_t i = 0; i < source.size(); ++i) {
     if (source.substr(i, 2) != "\r\n") text += source[i] == '\r' ? '\n' : source[i];
