@@ -47,6 +47,9 @@ if(LANNER_CUDA)
       message(FATAL_ERROR "${CMAKE_CUDA_COMPILER} cannot compile for Volta (compute capability 7.0), which CUDA 13 "
         "dropped. ${use_cuda_12_9}")
     endif()
+    # Machine code for 9.0 runs on Hopper alone, so it may as well have all of Hopper's instructions.
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90-real$" "90a-real")
+    list(TRANSFORM CMAKE_CUDA_ARCHITECTURES REPLACE "^90$" "90a-real;90-virtual")
     enable_language(CUDA)
     find_package(CUDAToolkit 12.0 REQUIRED)
     # Older toolkits lack bfloat16 arithmetic for GPUs without the type.

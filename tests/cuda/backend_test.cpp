@@ -39,12 +39,18 @@ std::unique_ptr<Backend> deterministic(BackendOptions options) {
   return with_graphs(options);
 }
 
+// Without the kernels that only Hopper has.
+std::unique_ptr<Backend> as_ampere(const BackendOptions& options) {
+  return with_graphs(options) ? make_older_cuda_backend(options, 80) : nullptr;
+}
+
 INSTANTIATE_TEST_SUITE_P(
     Cuda, BackendCases,
     testing::Values(BackendUnderTest{"bf16_graphs", DType::kBFloat16, with_graphs},
                     BackendUnderTest{"bf16_eager", DType::kBFloat16, without_graphs},
                     BackendUnderTest{"fp16_graphs", DType::kFloat16, with_graphs},
                     BackendUnderTest{"fp16_eager", DType::kFloat16, without_graphs},
+                    BackendUnderTest{"bf16_ampere", DType::kBFloat16, as_ampere},
                     BackendUnderTest{"bf16_deterministic", DType::kBFloat16, deterministic},
                     BackendUnderTest{"fp16_deterministic", DType::kFloat16, deterministic}),
     testing::PrintToStringParamName());

@@ -3,6 +3,10 @@
 
 #include <gmock/gmock.h>
 
+#include <random>
+
+#include "backend/cuda/product_call.h"
+#include "backend/cuda/streamed_plan.h"
 #include "backend/cuda/tile_plan.h"
 
 namespace lanner::cuda {
@@ -60,6 +64,62 @@ TEST_P(Generation, MultipliesBytesOnlyFromAmpere) {
   };
   EXPECT_EQ(has_bytes(Coding::kInt8), generation_ >= 80);
   EXPECT_EQ(has_bytes(Coding::kFp8), generation_ >= 89);
+}
+
+constexpr Processor kHopper{.multiprocessors = 132, .capability = 90, .cuda_version = 13000, .streams = true};
+
+// Seeded products of every coding and size of group, from tiny to wider than any model's.
+std::vector<Product> varied_products() {
+  std::mt19937 random(1);
+  const auto size = [&](int multiple) {
+    return multiple * static_cast<int>(1 + random() % (1U << random() % 12));
+  };
+  std::vector<Product> products;
+  for (int i = 0; i < 600; ++i) {
+    const Coding coding = std::array{Coding::kFloat, Coding::kInt4, Coding::kInt8, Coding::kFp8}[i % 4];
+    const int shift = std::array{5, 6, 7, 31}[i / 4 % 4];
+    const int inputs = size(shift == 31 ? 32 : 1 << shift);
+    products.push_back(
+        {.inputs = inputs,
+         .outputs = size(8 << random() % 4),
+         .epilogue = std::array{op::Epilogue::kStore, op::Epilogue::kAdd, op::Epilogue::kSiluGate}[i % 3],
+         .packed = {.coding = coding, .groups = std::max(inputs >> shift, 1), .group_shift = shift}});
+  }
+  return products;
+}
+
+TEST(Hopper, StreamedProductsFitTheirSharedMemoryAndScratch) {
+  Processor deterministic = kHopper;
+  deterministic.deterministic = true;
+  for (const Product& product : varied_products()) {
+    for (const int rows : {1, 7, 16, 33, 64, 100, 256, 300, 5000}) {
+      SCOPED_TRACE(testing::Message() << rows << " x " << product.inputs << " to " << product.weight_rows());
+      const Streaming plan = plan_streaming(product, rows, kHopper);
+      ASSERT_LE(StreamedLayout(product, plan).shared_bytes, kHopperSharedBytes);
+      ASSERT_GE(std::min(plan.weight_stages, plan.input_stages), 2);
+      ASSERT_LE(plan.splits, ceil_div(product.inputs, streamed_stage_columns(product.packed.coding)));
+      const int64_t partial_bytes = int64_t{sizeof(float)} * plan.splits * rows * product.weight_rows();
+      ASSERT_TRUE(plan.splits == 1 || partial_bytes <= product_scratch_bytes(product, rows, kHopper));
+      ASSERT_EQ(plan_streaming(product, rows, deterministic).splits, 1);
+    }
+  }
+}
+
+TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
+  int planned = 0;
+  for (const Product& product : varied_products()) {
+    const std::optional<SingleRowPlan> plan = plan_single_row(product, kHopper);
+    ASSERT_EQ(route_of(product, 1, kHopper) == Route::kSingleRow, plan.has_value());
+    if (!plan) {
+      ASSERT_GT(product.inputs, 16384);
+      continue;
+    }
+    ++planned;
+    ASSERT_GE(plan->stages, 2);
+    ASSERT_LE(plan->barriers_at + plan->stages * kStageBarrierBytes, plan->shared_bytes);
+    ASSERT_LE(plan->blocks, ceil_div(product.weight_rows(), 2 * kSetRows));
+  }
+  EXPECT_GT(planned, 500);
 }
 
 TEST(ForcedGeneration, MakesANewGpuActAsAnOldOne) {

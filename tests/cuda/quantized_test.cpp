@@ -52,7 +52,9 @@ struct Setting {
 constexpr double kFp8Error = 0.026;
 constexpr double kInt8Error = 0.004;
 const std::vector<Setting> kSettings{{{kInt4, 128, true}},
+                                     {{kInt4, 128, true}, 80},
                                      {{kInt4, 32}},
+                                     {{kInt4, 0, true}},
                                      {{kInt8, 64, true}},
                                      {{kInt8, 0, false, true}, 80, kInt8Error},
                                      {{kFp8, 0, false, true}, 90, kFp8Error},
@@ -161,7 +163,7 @@ TEST_P(CudaQuantized, AwkwardShapesEqualTheirDenseTwins) {
                              {1184, 264, op::Epilogue::kAdd},
                              {1152, 200, op::Epilogue::kSiluGate},
                              {160, 392, op::Epilogue::kSiluGate}}) {
-    expect_equal_to_dense_twins(GetParam(), shape, {1, 3, 5, 17, 33, 65, 449});
+    expect_equal_to_dense_twins(GetParam(), shape, {1, 3, 5, 17, 33, 65, 449, 2100});
   }
 }
 

@@ -34,7 +34,11 @@ __global__ void __launch_bounds__(kShrinkWarps* kWarpSize)
   release_next_kernel();
   const int rank_blocks = ceil_div(a.rank, kShrinkBlockRanks);
   const int number = blockIdx.x / a.splits / rank_blocks;
-  if (number >= a.input->tile_count) return await_previous_kernel();
+  // Beside a product, only the spare block at the end awaits it, so that the others make room for each other.
+  if (number >= a.input->tile_count) {
+    if (blockIdx.x == gridDim.x - 1) await_previous_kernel();
+    return;
+  }
   const StackTile tile = a.input->tiles[number];
   const int split = blockIdx.x % a.splits;
   const int first_rank = blockIdx.x / a.splits % rank_blocks * kShrinkBlockRanks;
@@ -61,7 +65,7 @@ __global__ void __launch_bounds__(kShrinkWarps* kWarpSize)
   const int first_run = (split * kShrinkWarps + warp) * kRunColumns;
   const int stride = a.splits * kShrinkWarps * kRunColumns;
   fetch(first_run);
-  await_previous_kernel();
+  if (!a.beside_product) await_previous_kernel();
 
   float sums[kGroups][4] = {};
   for (int run = first_run; run < a.inputs; run += stride) {
@@ -72,7 +76,8 @@ __global__ void __launch_bounds__(kShrinkWarps* kWarpSize)
 #pragma unroll
       for (int i = 0; i < kLoads; ++i) {
         const int column = run + i * kLoadColumns + own_column;
-        const uint4 x = load_pack(in + column, column < a.inputs);
+        // Not through L1, which only awaiting the previous kernel is known to bring up to date.
+        const uint4 x = column < a.inputs ? __ldcg(reinterpret_cast<const uint4*>(in + column)) : uint4{};
         const auto& [u, l] = weights[i];
         multiply_add<T>(sums[group], {u.x, l.x, u.y, l.y}, x.x, x.y);
         multiply_add<T>(sums[group], {u.z, l.z, u.w, l.w}, x.z, x.w);
@@ -134,6 +139,7 @@ __global__ void __launch_bounds__(kExpandWarps* kWarpSize)
 #pragma unroll
   for (int product = 0; product < 4 * kWarpRuns; ++product)
     prefetch(weight_row(product) + min(2 * own_column, a.rank - kPackSize));
+  prefetch(order + min(static_cast<int>(lane_index()), tile.count - 1));
   await_previous_kernel();
 
   for (int first = 0; first < tile.count; first += 16) {
@@ -181,7 +187,7 @@ __global__ void __launch_bounds__(kExpandWarps* kWarpSize)
 
 void apply_adapters(const Queue& queue, int tiles, const AdaptArguments& a) {
   launch(queue, LANNER_TYPED_KERNEL(queue, shrink_kernel),
-         {int64_t{tiles} * ceil_div(a.rank, kShrinkBlockRanks) * a.splits, kShrinkWarps * kWarpSize}, a);
+         {int64_t{tiles} * ceil_div(a.rank, kShrinkBlockRanks) * a.splits + 1, kShrinkWarps * kWarpSize}, a);
   launch(queue, LANNER_TYPED_KERNEL(queue, expand_kernel),
          {int64_t{tiles} * ceil_div(a.outputs, kExpandBlockOutputs), kExpandWarps * kWarpSize}, a);
 }

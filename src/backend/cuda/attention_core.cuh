@@ -128,6 +128,11 @@ struct WarpAttention {
 
   // Turns the scores into weights, and rescales what has been summed so far to match them.
   __device__ void weigh(float scale) {
+    weigh(scale, [] {});
+  }
+  template <typename Work>
+  __device__ void weigh(float scale, Work before_rescaling) {
+    float shrinks[2 * kStacks];
 #pragma unroll
     for (int query = 0; query < 2 * kStacks; ++query) {
       const int stack = query / 2;
@@ -139,18 +144,30 @@ struct WarpAttention {
       best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, 2));
       best = fmaxf(best * scale, largest[stack][half]);
       const float origin = softmax_origin(best);
-      const float shrink = fast_exp2(largest[stack][half] - origin);
+      shrinks[query] = fast_exp2(largest[stack][half] - origin);
       largest[stack][half] = best;
-      total[stack][half] *= shrink;
+      total[stack][half] *= shrinks[query];
 #pragma unroll
       for (int i = 0; i < kKeys / 4; ++i) {
         float& score = scores[stack][i / 2][half * 2 + i % 2];
         score = fast_exp2(score * scale - origin);
         total[stack][half] += score;
       }
-#pragma unroll
-      for (int i = 0; i < kWidth / 4; ++i) out[stack][i / 2][half * 2 + i % 2] *= shrink;
     }
+    before_rescaling();
+#pragma unroll
+    for (int query = 0; query < 2 * kStacks; ++query) {
+#pragma unroll
+      for (int i = 0; i < kWidth / 4; ++i) out[query / 2][i / 2][query % 2 * 2 + i % 2] *= shrinks[query];
+    }
+  }
+
+  // Of 16 keys, as the tensor core's left side.
+  __device__ uint4 rounded_weights(int stack, int sixteen) const {
+    const auto& left = scores[stack][2 * sixteen];
+    const auto& right = scores[stack][2 * sixteen + 1];
+    return {round_pair<T>(left[0], left[1]), round_pair<T>(left[2], left[3]),
+            round_pair<T>(right[0], right[1]), round_pair<T>(right[2], right[3])};
   }
 
   template <typename Values>
@@ -160,12 +177,7 @@ struct WarpAttention {
       const auto sixteen = values.values_from(group * 8);
       uint4 weights[kStacks];
 #pragma unroll
-      for (int stack = 0; stack < kStacks; ++stack) {
-        const auto& left = scores[stack][group];
-        const auto& right = scores[stack][group + 1];
-        weights[stack] = {round_pair<T>(left[0], left[1]), round_pair<T>(left[2], left[3]),
-                          round_pair<T>(right[0], right[1]), round_pair<T>(right[2], right[3])};
-      }
+      for (int stack = 0; stack < kStacks; ++stack) weights[stack] = rounded_weights(stack, group / 2);
 #pragma unroll
       for (int pack = 0; pack < kWidth / kPackSize; pack += 2) {
         const uint4 v = sixteen.value_operands(pack);

@@ -137,7 +137,6 @@ template <typename T, int kWidth, CacheFormat kFormat, bool kSinks>
 __global__ void __launch_bounds__((Layout<kWidth, kFormat>::kThreads))
     decode_kernel(const __grid_constant__ AttentionArguments a) {
   extern __shared__ __align__(128) std::byte shared[];
-  release_next_kernel();
   Assignment work;
   work.split_number = blockIdx.x / a.kind.head_tiles();
   if (work.split_number >= a.input->split_count) return;  // a graph launches the most that it could need
@@ -149,6 +148,8 @@ __global__ void __launch_bounds__((Layout<kWidth, kFormat>::kThreads))
   work.heads = min(a.kind.group_size() - first_in_group, kDecodeTileHeads);
 
   attend_split<T, kWidth, kFormat, kSinks>(a, work, shared);
+  // No sooner: a product that reads its weights meanwhile was measured to slow the step.
+  release_next_kernel();
   __syncthreads();
   merge_split<T, kWidth, kFormat>(a, work, reinterpret_cast<const float*>(shared));
 }

@@ -131,7 +131,10 @@ void launch_attention(const Queue& queue, int tiles, const PatchAttentionArgumen
 }  // namespace
 
 void attend_patches(const Queue& queue, int tiles, const PatchAttentionArguments& arguments) {
-  if (arguments.head_size <= 64) {
+  // The streamed kernel would pad a head of 80 to 128.
+  if (queue.streams && (arguments.head_size <= 64 || arguments.head_size > 80)) {
+    attend_patches_streamed(queue, tiles, arguments);
+  } else if (arguments.head_size <= 64) {
     launch_attention<64>(queue, tiles, arguments);
   } else if (arguments.head_size <= 80) {
     launch_attention<80>(queue, tiles, arguments);

@@ -13,6 +13,7 @@ namespace lanner::cuda {
 // Of the prefill and decode kernels, and of their instances for sinks. The wide kernel takes all else.
 constexpr int kMaxHeadSize = 256;
 constexpr int kMaxSinkHeadSize = 64;
+constexpr int kMaxStreamedHeadSize = 128;
 constexpr int kMaxWideHeadSize = 512;
 constexpr int kMaxLatentWidth = 576;
 constexpr int kWideTileRows = 16;

@@ -107,6 +107,10 @@ __global__ void __launch_bounds__(kThreads) prefill_kernel(const __grid_constant
 }  // namespace
 
 void attend_prefill(const Queue& queue, int tiles, const AttentionArguments& arguments) {
+  if (queue.streams && arguments.cache.format == CacheFormat::kFloat && arguments.sinks == nullptr &&
+      arguments.cache.head_size <= kMaxStreamedHeadSize) {
+    return attend_prefill_streamed(queue, tiles, arguments);
+  }
   with_attention_instance(arguments, [&]<typename T, int kWidth, CacheFormat kFormat, bool kSinks>() {
     const int shared_bytes = prefill_shared_bytes(queue.generation, kWidth, kFormat);
     launch(queue, prefill_kernel<T, kWidth, kFormat, kSinks>,

@@ -60,7 +60,7 @@ struct WeightDecoder {
     }
   }
 
-  // Columns 2 * `index` and the next of a word, times the group's scale.
+  // One of a word's pairs of neighbouring columns, times the group's scale.
   __device__ uint32_t pair(uint32_t word, int index, uint32_t terms) const {
     const Pair<T> zero(as_pair<T>(terms).y, as_pair<T>(terms).y);
     Pair<T> codes;
@@ -88,8 +88,8 @@ struct WeightDecoder {
     if constexpr (kCoding == Coding::kFloat) {
       return chunk;
     } else if constexpr (kChunkColumns == 32) {
-      const uint32_t word = words[index];
-      return {pair(word, 0, terms), pair(word, 1, terms), pair(word, 2, terms), pair(word, 3, terms)};
+      return {pair(chunk.x, index, terms), pair(chunk.y, index, terms), pair(chunk.z, index, terms),
+              pair(chunk.w, index, terms)};
     } else {
       const uint32_t low = words[2 * index];
       const uint32_t high = words[2 * index + 1];

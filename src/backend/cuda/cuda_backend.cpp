@@ -19,11 +19,14 @@
 #include "backend/cuda/tower.h"
 #include "backend/cuda/weight_upload.h"
 #include "base/error.h"
+#include "base/log.h"
 #include "base/system.h"
 
 namespace lanner {
 namespace cuda {
 namespace {
+
+constexpr int32_t kNotDownloaded = std::numeric_limits<int32_t>::min();
 
 Agreement agree_with(RankGroup* ranks, const Offer& own) {
   std::vector<Offer> offers(ranks != nullptr ? ranks->rank().count : 1, own);
@@ -50,11 +53,16 @@ class CudaBackend final : public Backend {
                                    .forces_nccl = environment("LANNER_FORCE_NCCL") == "1"});
     options_.dtype = agreed.dtype;
     graphs_wanted_ = agreed.graphs;
-    processor_ = {gpu_.multiprocessors, capability, CUDART_VERSION, options.deterministic};
+    processor_ = {gpu_.multiprocessors, capability, CUDART_VERSION, options.deterministic,
+                  capability == 90 && has_streamed_kernels()};
     queue_ = {.stream = stream_.get(),
               .dtype = agreed.dtype,
               .overlap = can_overlap(generation) && !debug_,
-              .generation = generation};
+              .generation = generation,
+              .streams = processor_.streams};
+    if (capability == 90 && !processor_.streams) {
+      log(LogLevel::kWarning, "this build lacks Hopper's faster kernels; put 90 in CMAKE_CUDA_ARCHITECTURES");
+    }
     linear_ = std::make_unique<Multiplier>(agreed.dtype, processor_);
     link_ = make_link(options, agreed);
     note_progress();
@@ -78,7 +86,8 @@ class CudaBackend final : public Backend {
   }
 
   MemoryNeeds measure(const Program& program, const StepLimits& limits) const override {
-    return measure_gpu(device(), program, limits, graphs_wanted_, rank().count, options_.deterministic);
+    return measure_gpu(device(), program, limits, graphs_wanted_, rank().count, options_.deterministic,
+                       processor_.streams);
   }
 
   void check_collectives() override {
@@ -147,17 +156,19 @@ class CudaBackend final : public Backend {
     Flight& flight = flights_[launched_ % kMaxStepsInFlight];
     flight.samples = static_cast<int>(plan.samples.size());
     flight.top_logprobs = plan.top_logprob_count();
+    flight.tokens()->token = kNotDownloaded;
     on_device([&] {
       if (!plan.masks.empty()) upload_masks(plan.masks, flight.masks.get());
       if (flight.samples > 0) {
         Queue queue = queue_;
         queue.overlap &= plan.masks.empty();  // a kernel must not start beside the copy that it reads
         executor_->sample(queue, flight.samples);
-        check(cudaMemcpyAsync(flight.results.get(), executor_->results(),
-                              sizeof(TokenValue) * (flight.samples + flight.top_logprobs),
-                              cudaMemcpyDeviceToHost, stream_.get()),
-              "downloading a step's tokens");
       }
+      // Never nothing, since its arrival shows that the step has ended.
+      check(cudaMemcpyAsync(flight.results.get(), executor_->results(),
+                            sizeof(TokenValue) * std::max(flight.samples + flight.top_logprobs, 1),
+                            cudaMemcpyDeviceToHost, stream_.get()),
+            "downloading a step's tokens");
       check(cudaEventRecord(flight.done.get(), stream_.get()), "ending a step");
     });
     ++launched_;
@@ -172,9 +183,15 @@ class CudaBackend final : public Backend {
   StepResult collect() override {
     if (collected_ == launched_) fail(ErrorKind::kInternal, "no step is in flight");
     const Flight& flight = flights_[collected_++ % kMaxStepsInFlight];
-    on_device([&] { await(link_.get(), flight.done.get(), "waiting for a step"); });
+    try {
+      on_device([&] { await(link_.get(), flight.done.get(), "waiting for a step"); });
+    } catch (const Error&) {
+      // A fault fails every call, even about a step that had ended. It is then the next step's to report.
+      if (fault() == cudaSuccess || (link_ && link_->failure()) || flight.tokens()->token == kNotDownloaded)
+        throw;
+    }
     note_progress();
-    const auto* tokens = reinterpret_cast<const TokenValue*>(flight.results.get());
+    const TokenValue* tokens = flight.tokens();
     const TokenValue* top = tokens + flight.samples;
     return {.tokens = {tokens, top}, .top = {top, top + flight.top_logprobs}};
   }
@@ -216,6 +233,8 @@ class CudaBackend final : public Backend {
     Event done;
     int samples = 0;
     int top_logprobs = 0;
+
+    TokenValue* tokens() const { return reinterpret_cast<TokenValue*>(results.get()); }
   };
 
   Rank rank() const { return options_.ranks != nullptr ? options_.ranks->rank() : Rank{}; }
@@ -224,14 +243,19 @@ class CudaBackend final : public Backend {
     if (options_.progress != nullptr) ++*options_.progress;
   }
 
+  cudaError_t fault() const {
+    const cudaError_t status = cudaStreamQuery(stream_.get());
+    return status == cudaErrorNotReady ? cudaSuccess : status;
+  }
+
   // A kernel's fault fails some later call, and cuBLASLt or NCCL would report it as a failure of their own.
   void on_device(const auto& work) {
     if (link_) link_->set_busy(true);
     try {
       work();
     } catch (const Error& error) {
-      const cudaError_t status = cudaStreamQuery(stream_.get());
-      if (status == cudaSuccess || status == cudaErrorNotReady) throw;
+      const cudaError_t status = fault();
+      if (status == cudaSuccess) throw;
       fail(ErrorKind::kInternal, "GPU {} ({}) had a fault: {} ({}). It showed in: {}{}", options_.gpu,
            gpu_.name, cudaGetErrorString(status), cudaGetErrorName(status), error.what(),
            debug_ ? "" : ". TM_DEBUG_LEVEL=DEBUG names the operation that caused it");

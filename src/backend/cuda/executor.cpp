@@ -22,10 +22,9 @@ void copy_to_device(void* to, const std::vector<T>& from) {
   check(cudaStreamSynchronize(cudaStreamPerThread), "copying a table");
 }
 
-bool may_overlap(const Operation& previous, int rows) {
-  if (const auto* sum = std::get_if<op::SumRanks>(&previous)) return sum->residual.has_value();
-  // Started beside attention, a thin product was measured to slow the step.
-  return rows > kMaxThinRows || !std::holds_alternative<op::Attention>(previous);
+bool may_overlap(const Operation& previous) {
+  const auto* sum = std::get_if<op::SumRanks>(&previous);
+  return sum == nullptr || sum->residual.has_value();
 }
 
 }  // namespace
@@ -123,15 +122,42 @@ void Executor::forward(const Queue& queue, const StepSize& size, int first, int 
   for (int i = first; i < end; ++i) {
     Queue own = queue;
     // No kernel may start before the input has arrived.
-    own.overlap = queue.overlap && i > first && may_overlap(program_.operations[i - 1], size.rows);
+    own.overlap = queue.overlap && i > first && may_overlap(program_.operations[i - 1]);
+    const int started = i;
     try {
-      std::visit([&](const auto& typed) { run(own, size, typed); }, program_.operations[i]);
+      if (i + 1 < end && run_together(own, size, program_.operations[i], program_.operations[i + 1])) {
+        ++i;
+      } else {
+        std::visit([&](const auto& typed) { run(own, size, typed); }, program_.operations[i]);
+      }
       if (checked_) await(link_, queue.stream, "running it");
     } catch (const Error& error) {
-      fail(error.kind(), "operation {} ({}) on {} rows: {}", i, name_of(program_.operations[i]), size.rows,
-           error.what());
+      const std::string partner = i > started ? fmt::format(" and {}", name_of(program_.operations[i])) : "";
+      fail(error.kind(), "operation {} ({}{}) on {} rows: {}", started, name_of(program_.operations[started]),
+           partner, size.rows, error.what());
     }
   }
+}
+
+bool Executor::run_together(const Queue& queue, const StepSize& size, const Operation& first,
+                            const Operation& second) const {
+  if (const auto* adapt = std::get_if<op::Adapt>(&second)) {
+    const auto* base = std::get_if<op::Linear>(&first);
+    if (base == nullptr || base->in != adapt->in || base->out != adapt->out || size.adapter_tiles == 0 ||
+        !linear_.run_sharing(queue, product(*base), size.rows,
+                             scratch() + AdaptPlan(program_, *adapt, size.rows).bytes)) {
+      return false;
+    }
+    run(queue, size, *adapt, true);
+    return true;
+  }
+  const auto* norm = std::get_if<op::RmsNorm>(&first);
+  const auto* linear = std::get_if<op::Linear>(&second);
+  if (norm == nullptr || linear == nullptr || linear->in != norm->out) return false;
+  const NormArguments arguments = norm_arguments(places_, *norm);
+  const int count = rows(linear->out, size);
+  return count > 0 && arguments.width == width(norm->out) &&
+         linear_.run_with_norm(queue, arguments, product(*linear), count);
 }
 
 void Executor::sample(const Queue& queue, int samples) const {

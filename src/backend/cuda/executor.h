@@ -56,6 +56,9 @@ class Executor {
   void run(const Queue& queue, const StepSize& size, const op::Scale& operation) const;
   void run(const Queue& queue, const StepSize& size, const op::Gate& operation) const;
   void run(const Queue& queue, const StepSize& size, const op::SoftCap& operation) const;
+  // Runs a norm with its product, or a product with its adapters, if these are such and that is faster.
+  bool run_together(const Queue& queue, const StepSize& size, const Operation& first,
+                    const Operation& second) const;
   // In executor_mixers.cpp.
   void run(const Queue& queue, const StepSize& size, const op::RotateAndCache& operation) const;
   void run(const Queue& queue, const StepSize& size, const op::Attention& operation) const;
@@ -64,7 +67,8 @@ class Executor {
   // In executor_stacks.cpp.
   void run(const Queue& queue, const StepSize& size, const op::Route& operation) const;
   void run(const Queue& queue, const StepSize& size, const op::Experts& operation) const;
-  void run(const Queue& queue, const StepSize& size, const op::Adapt& operation) const;
+  void run(const Queue& queue, const StepSize& size, const op::Adapt& operation,
+           bool beside_product = false) const;
 
   void* buffer(BufferId id) const { return places_.buffer(id); }
   const void* weight(WeightId id) const { return places_.weight(id); }

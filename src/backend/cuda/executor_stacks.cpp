@@ -84,7 +84,10 @@ void Executor::run(const Queue& queue, const StepSize& size, const op::Experts& 
                  .out = buffer(operation.out)});
 }
 
-void Executor::run(const Queue& queue, const StepSize& size, const op::Adapt& operation) const {
+void Executor::run(const Queue& queue, const StepSize& size, const op::Adapt& operation,
+                   bool beside_product) const {
+  // With this many rows, whole tiles fill the GPU.
+  constexpr int kLeastUnsplitRows = 4096;
   if (size.adapter_tiles == 0) return;
   const AdaptPlan plan(program_, operation, size.rows);
   apply_adapters(queue, size.adapter_tiles,
@@ -96,11 +99,12 @@ void Executor::run(const Queue& queue, const StepSize& size, const op::Adapt& op
                   .rank = plan.rank,
                   .outputs = width(operation.out),
                   .rows = size.rows,
-                  .splits = plan.splits,
+                  .splits = size.rows < kLeastUnsplitRows || map_.deterministic ? plan.splits : 1,
                   .partials = reinterpret_cast<float*>(scratch() + plan.partials),
                   .shrunk = scratch() + plan.shrunk,
                   .arrivals = arrivals(),
-                  .out = buffer(operation.out)});
+                  .out = buffer(operation.out),
+                  .beside_product = beside_product});
 }
 
 }  // namespace lanner::cuda

@@ -20,5 +20,7 @@ int usable_capability(int gpu_capability, int generation);
 constexpr int max_shared_bytes(int generation) {
   return (generation == 75 ? 64 : generation < 80 ? 96 : 99) * 1024;
 }
+// The same for kernels that only Hopper runs.
+constexpr int kHopperSharedBytes = 227 * 1024;
 
 }  // namespace lanner::cuda

@@ -8,11 +8,14 @@
 #include "backend/cuda/product.h"
 #include "backend/cuda/runtime.h"
 #include "backend/cuda/step_input.h"
+#include "backend/cuda/streamed_plan.h"
 
 namespace lanner::cuda {
 
 // Of the kernels that the driver picks for this GPU; see generation.h. Throws if none was built for it.
 int kernel_generation();
+// Whether they are those for sm_90a. The streamed kernels are empty in all others.
+bool has_streamed_kernels();
 
 // What the device remembers of sequences, besides keys and values.
 struct TokenState {
@@ -102,6 +105,15 @@ struct AttentionArguments {
 // `splits` may exceed the input's count.
 void attend_decode(const Queue& queue, int splits, const AttentionArguments& arguments);
 void attend_prefill(const Queue& queue, int tiles, const AttentionArguments& arguments);
+void attend_prefill_streamed(const Queue& queue, int tiles, const AttentionArguments& arguments);
+
+// If `norm` has a scale, the product's input is its output, and is computed here.
+void multiply_single_row(const Queue& queue, const Product& product, const SingleRowPlan& plan,
+                         const NormArguments& norm);
+// `partials` has room for [split][row][weight row], if there are several splits. The next kernel starts only
+// once the input is whole.
+void multiply_streamed(const Queue& queue, int rows, const Product& product, const Streaming& plan,
+                       float* partials);
 
 void multiply_thin(const Queue& queue, int rows, const Product& product);
 

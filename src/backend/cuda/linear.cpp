@@ -19,6 +19,11 @@ void Multiplier::run(const Queue& queue, const Product& product, int rows, std::
   const Route route = route_of(product, rows, processor_);
   if (uses_library(route)) {
     run_in_library(queue, product, rows, route, scratch);
+  } else if (route == Route::kStreamed) {
+    multiply_streamed(queue, rows, product, plan_streaming(product, rows, processor_),
+                      reinterpret_cast<float*>(scratch));
+  } else if (route == Route::kSingleRow) {
+    multiply_single_row(queue, product, plan_single_row(product, processor_).value(), {});
   } else if (route == Route::kTiled) {
     run_tiled(queue, product, rows, scratch);
   } else if (is_packed(product)) {
@@ -26,6 +31,32 @@ void Multiplier::run(const Queue& queue, const Product& product, int rows, std::
   } else {
     multiply_thin(queue, rows, product);
   }
+}
+
+bool Multiplier::run_with_norm(const Queue& queue, const NormArguments& norm, const Product& product,
+                               int rows) const {
+  if (route_of(product, rows, processor_) != Route::kSingleRow) return false;
+  // Blocks read the norm's input, and some write its output, while others have finished.
+  const auto bytes = [&](int width) { return int64_t{width} * kElementBytes; };
+  const auto in = reinterpret_cast<intptr_t>(norm.in);
+  const auto overwrites_input = [&](const void* out, int64_t size) {
+    const auto start = reinterpret_cast<intptr_t>(out);
+    return start < in + bytes(norm.width) && in < start + size;
+  };
+  if (overwrites_input(norm.out, bytes(norm.width)) ||
+      overwrites_input(product.out, bytes(product.outputs) * (product.float32_out ? 2 : 1))) {
+    return false;
+  }
+  multiply_single_row(queue, product, plan_single_row(product, processor_).value(), norm);
+  return true;
+}
+
+bool Multiplier::run_sharing(const Queue& queue, const Product& product, int rows, std::byte* scratch) const {
+  // Inputs that could have been rounded to 8 bits keep their 16.
+  if (!processor_.streams || rows > kMostSharingRows) return false;
+  multiply_streamed(queue, rows, product, plan_streaming(product, rows, processor_),
+                    reinterpret_cast<float*>(scratch));
+  return true;
 }
 
 void Multiplier::run_tiled(const Queue& queue, const Product& product, int rows, std::byte* scratch) const {

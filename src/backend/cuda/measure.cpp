@@ -61,10 +61,10 @@ DeviceInfo describe_gpu(std::string name, int capability, int multiprocessors, i
 }
 
 MemoryNeeds measure_gpu(const DeviceInfo& device, const Program& program, const StepLimits& limits,
-                        bool graphs, int ranks, bool deterministic) {
-  const cuda::MemoryMap map =
-      cuda::map_memory(program, limits, device.dtype,
-                       {device.processors, device.capability, device.cuda_version, deterministic});
+                        bool graphs, int ranks, bool deterministic, bool built_for_hopper) {
+  const cuda::MemoryMap map = cuda::map_memory(program, limits, device.dtype,
+                                               {device.processors, device.capability, device.cuda_version,
+                                                deterministic, built_for_hopper && device.capability == 90});
   MemoryNeeds needs{.weight_bytes = map.weight_bytes,
                     .page_bytes = map.page_bytes,
                     .window_page_bytes = map.window_page_bytes,

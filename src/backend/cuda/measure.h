@@ -24,7 +24,7 @@ int64_t collective_allowance(int ranks);
 
 // Backend::measure() of the CUDA back end, for one rank's program. Ranks that share a card have no `graphs`.
 MemoryNeeds measure_gpu(const DeviceInfo& device, const Program& program, const StepLimits& limits,
-                        bool graphs, int ranks, bool deterministic = false);
+                        bool graphs, int ranks, bool deterministic = false, bool built_for_hopper = true);
 
 // The counts of decoding rows that get a graph.
 std::vector<int> gpu_graph_sizes(const StepLimits& limits);

@@ -92,8 +92,10 @@ int64_t scratch_bytes(const Program& program, const StepLimits& limits, const Pr
   for_each_op<op::Experts>(program, [&](const op::Experts& experts) {
     need(ExpertsPlan(program, experts, rows, map.deterministic).bytes);
   });
-  for_each_op<op::Adapt>(program,
-                         [&](const op::Adapt& adapt) { need(AdaptPlan(program, adapt, rows).bytes); });
+  for_each_op<op::Adapt>(program, [&](const op::Adapt& adapt) {
+    const Product base{.outputs = program.buffers[adapt.out].width};
+    need(AdaptPlan(program, adapt, rows).bytes + streamed_scratch_bytes(base, kMostSharingRows, processor));
+  });
   for_each_op<op::Linear>(program, [&](const op::Linear& linear) {
     const Buffer& out = program.buffers[linear.out];
     bytes = std::max(

@@ -26,13 +26,19 @@ __global__ void unpack_kernel(const __grid_constant__ UnpackArguments a) {
   const int first_row = blockIdx.x / blocks * kSetRows;
   const int column = blockIdx.x % blocks * kUnpackColumns + threadIdx.x * kPackSize;
   if (column >= p.inputs) return;
-  uint2 codes[kSetRows];
+  // Four threads share a chunk of 4-bit codes.
+  const int index = kCoding == Coding::kInt4 ? threadIdx.x % Decoder::kChunkPacks : 0;
+  uint4 codes[kSetRows];
 #pragma unroll
   for (int i = 0; i < kSetRows; ++i) {
-    const std::byte* from =
-        static_cast<const std::byte*>(p.weight) + Decoder::byte_of(first_row + i, column, p.inputs);
-    codes[i] = kCoding == Coding::kInt4 ? uint2{__ldcs(reinterpret_cast<const uint32_t*>(from))}
-                                        : __ldcs(reinterpret_cast<const uint2*>(from));
+    const std::byte* from = static_cast<const std::byte*>(p.weight) +
+                            Decoder::byte_of(first_row + i, column - index * kPackSize, p.inputs);
+    if constexpr (kCoding == Coding::kInt4) {
+      codes[i] = __ldcs(reinterpret_cast<const uint4*>(from));
+    } else {
+      const uint2 half = __ldcs(reinterpret_cast<const uint2*>(from));
+      codes[i] = {half.x, half.y};
+    }
   }
   const auto terms = Pack<uint32_t>::load(
       p.packed.terms, group_terms_index(first_row, column >> p.packed.group_shift, p.packed.groups));
@@ -40,7 +46,7 @@ __global__ void unpack_kernel(const __grid_constant__ UnpackArguments a) {
   await_previous_kernel();
 #pragma unroll
   for (int i = 0; i < kSetRows; ++i) {
-    const uint4 decoded = Decoder(p.packed.coding).pack({codes[i].x, codes[i].y}, 0, terms.elements[i]);
+    const uint4 decoded = Decoder(p.packed.coding).pack(codes[i], index, terms.elements[i]);
     auto weights = reinterpret_cast<const Pack<T>&>(decoded);
 #pragma unroll
     for (int j = 0; j < kPackSize; ++j) weights.set(j, weights[j] * scales[i]);

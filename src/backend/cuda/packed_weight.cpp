@@ -1,6 +1,7 @@
 #include "backend/cuda/packed_weight.h"
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cmath>
 #include <cstring>
@@ -28,14 +29,28 @@ void copy_words(std::span<const uint8_t> from, std::byte* to, Change change) {
   }
 }
 
+// In a chunk, word w has pairs w, w + 4, w + 8 and w + 12 of the 16: what one lane gives the tensor core for
+// columns in their own order. A pair's first code is in the word's low 16 bits and its second in the high, so
+// that one mask takes both.
+void copy_nibbles(std::span<const uint8_t> from, std::byte* to) {
+  for (size_t i = 0; i < from.size(); i += 2 * sizeof(uint64_t)) {
+    std::array<uint64_t, 2> halves{};
+    std::memcpy(halves.data(), &from[i], sizeof(halves));
+    const uint64_t difference = (halves[0] >> 16 ^ halves[1]) & 0x0000FFFF0000FFFF;
+    halves = {halves[0] ^ difference << 16, halves[1] ^ difference};
+    for (uint64_t& half : halves) {
+      const uint64_t pairs = swap_bits(half, 0xFF00FF00, 24);
+      half = swap_bits(swap_bits(pairs, 0x00F000F000F000F0, 4), 0x0000FF000000FF00, 8);
+    }
+    std::memcpy(to + i, halves.data(), sizeof(halves));
+  }
+}
+
 // Returns whether all the codes are finite.
 bool copy_codes(std::span<const uint8_t> from, Coding coding, std::byte* to) {
   uint64_t carries = 0;
   if (coding == Coding::kInt4 || coding == Coding::kFp4) {
-    // Of eight columns, the even ones go to the low 16 bits, so that one mask takes two neighbours.
-    copy_words(from, to, [](uint64_t word) {
-      return swap_bits(swap_bits(word, 0x00F000F000F000F0, 4), 0x0000FF000000FF00, 8);
-    });
+    copy_nibbles(from, to);
   } else if (coding == Coding::kInt8) {
     copy_words(from, to, [](uint64_t word) { return word ^ 0x80 * kEachByte; });  // signed, for cuBLASLt
   } else {

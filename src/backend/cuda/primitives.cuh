@@ -26,7 +26,8 @@ constexpr int kGeneration = 90;
 __device__ inline unsigned lane_index() { return threadIdx.x % kWarpSize; }
 
 // From compute capability 9.0, a kernel starts once every block of the one before it has called
-// release_next_kernel(). Until await_previous_kernel() it may only read weights and the step's input.
+// release_next_kernel(). Until await_previous_kernel() it may only read weights and the step's input,
+// unless the one before promises more.
 // Some block of every kernel must await, or the one after it could overtake the one before.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
@@ -44,15 +45,21 @@ struct Grid {
   int64_t blocks = 0;
   int threads = 0;
   int shared_bytes = 0;
+  int shared_limit = 0;  // for a kernel with several sizes, which also shares a multiprocessor with the next
 };
 
 template <typename Arguments>
 void launch(const Queue& queue, void (*kernel)(Arguments), Grid grid, const Arguments& arguments) {
-  // A smaller launch must not lower the kernel's limit under a larger one that a graph already holds. No
-  // kernel has two sizes that pass this test.
+  // A smaller launch must not lower the kernel's limit under a larger one that a graph already holds.
   constexpr int kDefaultSharedBytes = 48 * 1024;
   if (grid.shared_bytes >= kDefaultSharedBytes) {
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes),
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               grid.shared_limit > 0 ? grid.shared_limit : grid.shared_bytes),
+          "reserving shared memory");
+  }
+  if (grid.shared_limit > 0) {
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                               cudaSharedmemCarveoutMaxShared),
           "reserving shared memory");
   }
   cudaLaunchAttribute overlap{};

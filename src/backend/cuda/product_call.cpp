@@ -4,6 +4,7 @@
 
 #include "backend/cuda/regions.h"
 #include "backend/cuda/step_input.h"
+#include "backend/cuda/streamed_plan.h"
 
 namespace lanner::cuda {
 namespace {
@@ -13,6 +14,11 @@ constexpr int64_t kFloatBytes = sizeof(float);
 }  // namespace
 
 Route route_of(const Product& product, int rows, const Processor& processor) {
+  if (processor.streams) {
+    if (processor.deterministic) return Route::kStreamed;
+    if (rows == 1 && plan_single_row(product, processor)) return Route::kSingleRow;
+    if (is_packed(product) && route_packed(rows, product.bytes) != Route::kBytes) return Route::kStreamed;
+  }
   if (processor.deterministic) return Route::kTiled;
   if (is_packed(product)) return route_packed(rows, product.bytes);
   return rows <= kMaxThinRows ? Route::kThin : Route::kUnpacked;
@@ -63,8 +69,15 @@ Blas::Operands LibraryCall::operands(const Product& product, std::byte* scratch)
           .workspace = scratch};
 }
 
+int64_t streamed_scratch_bytes(const Product& product, int max_rows, const Processor& processor) {
+  return processor.streams && !processor.deterministic
+             ? std::min(kMostPartialBytes,
+                        kFloatBytes * kMostStreamedSplits * padded_rows(max_rows) * product.weight_rows())
+             : 0;
+}
+
 int64_t product_scratch_bytes(const Product& product, int max_rows, const Processor& processor) {
-  int64_t bytes = 0;
+  int64_t bytes = streamed_scratch_bytes(product, max_rows, processor);
   for (int rows = 1; rows <= padded_rows(max_rows); rows = padded_rows(rows + 1)) {
     const Route route = route_of(product, rows, processor);
     if (uses_library(route)) bytes = std::max(bytes, LibraryCall(product, rows, route).scratch_bytes);

@@ -29,6 +29,10 @@ struct LibraryCall {
   Blas::Operands operands(const Product& product, std::byte* scratch) const;
 };
 
+// Up to here, a product with adapters is streamed, so that they can start beside it.
+constexpr int kMostSharingRows = 64;
+int64_t streamed_scratch_bytes(const Product& product, int max_rows, const Processor& processor);
+
 // For any count of rows up to `max_rows`. Reads no address in the product.
 int64_t product_scratch_bytes(const Product& product, int max_rows, const Processor& processor);
 

@@ -14,6 +14,7 @@ struct Processor {
   int capability = 0;          // 90 for 9.0
   int cuda_version = 0;        // 12090 for 12.9
   bool deterministic = false;  // no sum's order may depend on the batch
+  bool streams = false;        // the kernels that need sm_90a were built, and this GPU runs them
 };
 
 // How cuBLASLt multiplies a weight's own codes by inputs of 8 bits, if it does.
@@ -28,10 +29,12 @@ constexpr int kScaledBlock = 128;
 ByteProduct byte_product(const WeightFormat& format, int columns, const Processor& processor);
 
 enum class Route : uint8_t {
-  kThin,      // packed_thin.cu
-  kTiled,     // packed_tiled.cu
-  kUnpacked,  // the whole matrix to 16 bits, then cuBLASLt
-  kBytes,     // the inputs to 8 bits, then cuBLASLt
+  kThin,       // packed_thin.cu
+  kTiled,      // packed_tiled.cu
+  kSingleRow,  // single_row_product.cu
+  kStreamed,   // streamed_product.cu
+  kUnpacked,   // the whole matrix to 16 bits, then cuBLASLt
+  kBytes,      // the inputs to 8 bits, then cuBLASLt
 };
 
 Route route_packed(int rows, ByteProduct bytes);

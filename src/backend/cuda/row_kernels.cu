@@ -101,14 +101,25 @@ __global__ void gate_kernel(GateArguments a) {
   values.store(a.out, row * a.width + column);
 }
 
+// Never launched: its bounds tell the host which build of the kernels the driver has picked.
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+__global__ void __launch_bounds__(kWarpSize) marker_kernel() {}
+#else
+__global__ void marker_kernel() {}
+#endif
+
+cudaFuncAttributes marker_attributes() {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, marker_kernel),
+        "loading the kernels (does CMAKE_CUDA_ARCHITECTURES cover this GPU?)");
+  return attributes;
+}
+
 }  // namespace
 
-int kernel_generation() {
-  cudaFuncAttributes attributes{};
-  check(cudaFuncGetAttributes(&attributes, embed_kernel),
-        "loading the kernels (does CMAKE_CUDA_ARCHITECTURES cover this GPU?)");
-  return attributes.ptxVersion;
-}
+int kernel_generation() { return marker_attributes().ptxVersion; }
+
+bool has_streamed_kernels() { return marker_attributes().maxThreadsPerBlock == kWarpSize; }
 
 void embed(const Queue& queue, int rows, const EmbedArguments& arguments) {
   launch(queue, embed_kernel, block_per_row(rows, arguments.width), arguments);

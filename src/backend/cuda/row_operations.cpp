@@ -5,17 +5,20 @@
 
 namespace lanner::cuda {
 
+NormArguments norm_arguments(const Places& places, const op::RmsNorm& operation) {
+  return {.in = places.buffer(operation.in),
+          .scale = places.weight(operation.scale),
+          .epsilon = operation.epsilon,
+          .width = places.entries(operation.scale),
+          .out = places.buffer(operation.out),
+          .offset = operation.offset};
+}
+
 // Rows are dense, so each group of columns can stand as a row.
 void run_on_rows(const Queue& queue, int rows, const Places& places, const op::RmsNorm& operation) {
   if (rows == 0) return;
-  const int group = places.entries(operation.scale);
-  rms_norm(queue, rows * (places.width(operation.out) / group),
-           {.in = places.buffer(operation.in),
-            .scale = places.weight(operation.scale),
-            .epsilon = operation.epsilon,
-            .width = group,
-            .out = places.buffer(operation.out),
-            .offset = operation.offset});
+  const NormArguments arguments = norm_arguments(places, operation);
+  rms_norm(queue, rows * (places.width(operation.out) / arguments.width), arguments);
 }
 
 void run_on_rows(const Queue& queue, int rows, const Places& places, const op::Add& operation) {

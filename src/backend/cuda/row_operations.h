@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "backend/cuda/kernels.h"
 #include "backend/cuda/memory_map.h"
 #include "backend/cuda/runtime.h"
 
@@ -25,6 +26,8 @@ struct Places {
   }
   int entries(WeightId id) const { return static_cast<int>(weight_places[id].entries); }
 };
+
+NormArguments norm_arguments(const Places& places, const op::RmsNorm& operation);
 
 void run_on_rows(const Queue& queue, int rows, const Places& places, const op::RmsNorm& operation);
 void run_on_rows(const Queue& queue, int rows, const Places& places, const op::Add& operation);

@@ -60,6 +60,7 @@ struct Queue {
   DType dtype = DType::kBFloat16;
   bool overlap = false;  // whether a kernel may start before the last one ends; see primitives.cuh
   int generation = 90;   // kernel_generation()
+  bool streams = false;  // see Processor
 
   // For a kernel that follows anything but one of ours.
   Queue serial() const {

@@ -101,6 +101,8 @@ struct AdaptArguments {
   void* shrunk;
   int32_t* arrivals;  // [tile][block of ranks]; zero between launches
   void* out;
+  // The previous kernel writes only `out`, and lets the next start only once `in` is whole.
+  bool beside_product;
 };
 // `tiles` may exceed the input's count.
 void apply_adapters(const Queue& queue, int tiles, const AdaptArguments& arguments);

@@ -138,6 +138,7 @@ void Tower::run(const op::PatchAttention& operation) const {
   attend_patches(queue_, tiles.count,
                  {.tiles = tiles.list,
                   .qkv = buffer(operation.qkv),
+                  .rows = pass_.row_count,
                   .heads = width(operation.out) / operation.head_size,
                   .head_size = operation.head_size,
                   .out = buffer(operation.out)});

@@ -95,11 +95,13 @@ void rotate_patches_varied(const Queue& queue, int rows, const VariedPatchRotati
 struct PatchAttentionArguments {
   const PatchTile* tiles;
   const void* qkv;
+  int rows;
   int heads;
   int head_size;
   void* out;
 };
 void attend_patches(const Queue& queue, int tiles, const PatchAttentionArguments& arguments);
+void attend_patches_streamed(const Queue& queue, int tiles, const PatchAttentionArguments& arguments);
 
 struct ActivationArguments {
   void* x;

@@ -1,0 +1,105 @@
+// A ring of stages in shared memory, which one thread has the copy engine fill and several warps read. From
+// compute capability 9.0.
+#pragma once
+
+#include "backend/cuda/primitives.cuh"
+#include "backend/cuda/streamed_plan.h"
+#include "backend/cuda/tensor_map.h"
+
+namespace lanner::cuda {
+
+// Each thread has its own, which holds its place in the ring.
+class BoxRing {
+ public:
+  __device__ BoxRing(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
+
+  // One thread calls it, before the block synchronizes.
+  __device__ void set_up(int reading_warps) const {
+    for (int i = 0; i < 2 * stages_; ++i) {
+      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * i),
+                   "r"(i % 2 == 0 ? 1 : reading_warps)
+                   : "memory");
+    }
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  __device__ int stage() const { return stage_; }
+  __device__ void advance() {
+    if (++stage_ < stages_) return;
+    stage_ = 0;
+    phase_ ^= 1;
+  }
+
+  // The filling thread waits for the stage's readers, and then copies boxes of this many bytes in all.
+  __device__ void claim(int bytes) const {
+    await(emptied(stage_), phase_ ^ 1);
+    asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled()), "r"(bytes) : "memory");
+  }
+  __device__ void copy_box(uint32_t to, const CUtensorMap& map, int4 corner, bool read_once = false) const {
+    asm volatile(
+        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+        "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+        "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(filled()),
+        "l"(cache_policy(read_once))
+        : "memory");
+  }
+
+  // A whole warp calls these.
+  __device__ void await_boxes() const { await(filled(), phase_); }
+  __device__ void release(int stage) const {
+    __syncwarp();
+    if (lane_index() == 0)
+      asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(emptied(stage)) : "memory");
+  }
+
+ private:
+  __device__ static uint64_t cache_policy(bool read_once) {
+    uint64_t policy;
+    if (read_once) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
+    return policy;
+  }
+  __device__ uint32_t filled() const { return barriers_ + stage_ * kStageBarrierBytes; }
+  __device__ uint32_t emptied(int stage) const { return barriers_ + stage * kStageBarrierBytes + 8; }
+
+  // Traps once it has seen the clock's high word change five times, which takes about 9 s; a pause of the
+  // whole block counts once. So whatever may wait for the previous kernel awaits that first.
+  __device__ static void await(uint32_t barrier, uint32_t phase) {
+    asm volatile(
+        "{\n"
+        ".reg .pred done, ticked, patient;\n"
+        ".reg .b32 last, now, ticks;\n"
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@done bra END;\n"
+        "mov.u32 last, %%clock_hi;\n"
+        "mov.u32 ticks, 0;\n"
+        "AGAIN:\n"
+        "mbarrier.try_wait.parity.shared.b64 done, [%0], %1;\n"
+        "@done bra END;\n"
+        "mov.u32 now, %%clock_hi;\n"
+        "setp.ne.u32 ticked, now, last;\n"
+        "@ticked add.u32 ticks, ticks, 1;\n"
+        "mov.u32 last, now;\n"
+        "setp.lt.u32 patient, ticks, 5;\n"
+        "@patient bra AGAIN;\n"
+        "trap;\n"
+        "END:\n"
+        "}" ::"r"(barrier),
+        "r"(phase)
+        : "memory");
+  }
+
+  uint32_t barriers_;
+  int stages_;
+  int stage_ = 0;
+  uint32_t phase_ = 0;
+};
+
+__device__ inline void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+}  // namespace lanner::cuda
