@@ -31,10 +31,9 @@ class Worker {
     while (!channel_.closed()) {
       // With room for another step, watch both the device and the socket, so that neither waits long.
       if (in_flight_ == kMaxStepsInFlight || (in_flight_ > 0 && model()->ready())) {
-        reply(model()->collect());
-        --in_flight_;
+        finish_step();
       } else if (const std::optional<Message> message = channel_.receive(in_flight_ > 0 ? 20us : 1h)) {
-        handle(*message);
+        handle_or_fail(*message);
       }
     }
   }
@@ -44,6 +43,23 @@ class Worker {
   void reply(const T& message) {
     channel_.send(MessageType::kReply, wire::encode(message));
     channel_.flush();
+  }
+
+  // After a failure, what is left in flight is of no use.
+  void finish_step() {
+    const int others = std::exchange(in_flight_, 0) - 1;
+    reply(model()->collect());
+    in_flight_ = others;
+  }
+
+  // The engine blames a failure on the first step that has no reply, so those that have ended get theirs.
+  void handle_or_fail(const Message& message) {
+    try {
+      handle(message);
+    } catch (const Error&) {
+      while (in_flight_ > 0 && model()->ready()) finish_step();
+      throw;
+    }
   }
 
   void handle(const Message& message) {
@@ -182,7 +198,7 @@ class Worker {
     model()->sample(unsampled_);
     if (pooling_ || !unsampled_.wanted_logits.empty() || !unsampled_.wanted_states.empty()) {
       // At once, since the next step overwrites the buffers.
-      for (; in_flight_ > 0; --in_flight_) reply(model()->collect());
+      while (in_flight_ > 0) finish_step();
       return reply(collect_with_rows(unsampled_));
     }
     ++in_flight_;
@@ -193,7 +209,7 @@ class Worker {
     if (rank_.index != 0) return result;
     const Program& program = model().program;
     result.logits = pick_rows(program.logits, plan.wanted_logits);
-    result.states = pick_rows(sampled_states(program), plan.wanted_states);
+    if (!plan.wanted_states.empty()) result.states = pick_rows(sampled_states(program), plan.wanted_states);
     if (!pooling_) return result;
     const BufferId buffer = program.hidden.value_or(0);
     const int rows = hidden_rows(*pooling_, plan);
