@@ -29,6 +29,16 @@ def test_in_process(lanner, tiny_shape):
     assert 0 < report["peak_cache_bytes"] <= 3 * 2 * 64 * 2 * 2 * 64 * 4 < report["peak_memory_bytes"]
 
 
+def test_repeats_share_a_warm_up_and_no_prompt(lanner, tiny_shape):
+    lines = lanner("bench", tiny_shape, *DUMMY, *LOAD, "--seed=5", "--repeats=3").stdout.splitlines()
+    fields = ("seed", "warmup_prompts", "output_tokens", "cached_tokens")
+    assert [[json.loads(line)[name] for name in fields] for line in lines] == [
+        [5, 3, 63, 0],
+        [6, 0, 63, 0],
+        [7, 0, 63, 0],
+    ]
+
+
 def test_one_token_has_no_decode_rate(lanner, tiny_shape):
     figures = lanner("bench", tiny_shape, *DUMMY, "--output-len=1").stdout.split()
     assert "ttft_ms" in figures and "decode_tokens_per_s" not in figures

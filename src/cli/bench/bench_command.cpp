@@ -23,6 +23,7 @@ struct BenchSettings : ModelSettings {
   std::optional<int> warmup_prompts;
   std::vector<std::string> adapter_names;
   uint64_t seed = 0;
+  int repeats = 1;
   bool json = false;
   std::string url;
   std::string api_key;
@@ -44,7 +45,9 @@ Flags bench_flags(BenchSettings& settings) {
       list_flag("--adapter-names", "NAME", settings.adapter_names,
                 "Requests take these in turn, and MODEL is the base (default: those of --adapters)"),
       number_flag("--seed", settings.seed, "Chooses the prompts", 0),
-      switch_flag("--json", settings.json, true, "Print one JSON object"),
+      number_flag("--repeats", settings.repeats, "Runs, each with the next seed and a report of its own", 1,
+                  kMost),
+      switch_flag("--json", settings.json, true, "Print a JSON object for each run"),
       text_flag("--url", "URL", settings.url,
                 "Load this OpenAI-compatible server; MODEL is its model's name"),
       secret(text_flag("--api-key", "KEY", settings.api_key, "With --url: the server's key"),
@@ -114,14 +117,25 @@ void print_report(const Json& report, bool as_json) {
   }
 }
 
+// `describe` adds what the target knows of itself.
+template <typename Target, typename Describe>
+void report_runs(Target& target, BenchSettings settings, int vocab_size, Describe describe) {
+  for (int run = 0; run < settings.repeats; ++run, ++settings.seed) {
+    Json report = measure(target, settings, vocab_size);
+    describe(report);
+    print_report(report, settings.json);
+    settings.warmup_prompts = 0;
+  }
+}
+
 void bench_remote(const BenchSettings& settings) {
   const RemoteModel remote{settings.url, settings.model, settings.api_key};
-  Json report = measure(remote, settings, settings.remote_vocab_size);
-  report.set("url", settings.url)
-      .set("device", nullptr)
-      .set("peak_memory_bytes", nullptr)
-      .set("peak_cache_bytes", nullptr);
-  print_report(report, settings.json);
+  report_runs(remote, settings, settings.remote_vocab_size, [&](Json& report) {
+    report.set("url", settings.url)
+        .set("device", nullptr)
+        .set("peak_memory_bytes", nullptr)
+        .set("peak_cache_bytes", nullptr);
+  });
 }
 
 void bench_in_process(const BenchSettings& settings) {
@@ -131,18 +145,18 @@ void bench_in_process(const BenchSettings& settings) {
     fail(ErrorKind::kContextTooLong, "--input-len {} and --output-len {} exceed the session of {} tokens",
          settings.input_len, settings.output_len, info.session_len);
   }
-  Json report = measure(pipeline, settings, info.vocab_size);
-  const EngineStats stats = pipeline.stats();
-  report.set("device", info.device)
-      .set("dtype", info.dtype)
-      .set("load_format", settings.engine.load_format)
-      .set("prefix_caching", settings.engine.enable_prefix_caching)
-      .set("max_batch_size", info.max_batch_size)
-      .set("preemptions", stats.preemptions)
-      .set("peak_memory_bytes", stats.peak_memory_bytes)
-      .set("peak_cache_bytes", stats.peak_pages_in_use * stats.page_bytes);
-  // Before unloading, so that a caller can take the report's arrival as the end of the last request.
-  print_report(report, settings.json);
+  // Before unloading, so that a caller can take a report's arrival as the end of its last request.
+  report_runs(pipeline, settings, info.vocab_size, [&](Json& report) {
+    const EngineStats stats = pipeline.stats();
+    report.set("device", info.device)
+        .set("dtype", info.dtype)
+        .set("load_format", settings.engine.load_format)
+        .set("prefix_caching", settings.engine.enable_prefix_caching)
+        .set("max_batch_size", info.max_batch_size)
+        .set("preemptions", stats.preemptions)
+        .set("peak_memory_bytes", stats.peak_memory_bytes)
+        .set("peak_cache_bytes", stats.peak_pages_in_use * stats.page_bytes);
+  });
 }
 
 }  // namespace
