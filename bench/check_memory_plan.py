@@ -13,13 +13,14 @@ from pathlib import Path
 BENCH_DIR = Path(__file__).resolve().parent
 MIB = 1 << 20
 TOLERANCE = 0.02
-# Shape, format, and the flags of its prompts. The image makes the most tiles.
+# Shape, format, and the flags of its prompts. The first also overflows the cache, and the image makes
+# the most tiles.
 CASES = [
-    ("llama-3.1-8b", "hf", ["--input-len=512"]),
-    ("llama-2-70b", "awq", ["--input-len=128"]),
-    ("internvl2-40b", "awq", ["--input-len=8", "--image-size=1792x1344"]),
+    ("llama-3.1-8b", "hf", ["--input-len=512", "--output-len=96"]),
+    ("llama-2-70b", "awq", ["--input-len=16", "--output-len=8"]),
+    ("internvl2-40b", "awq", ["--input-len=8", "--output-len=32", "--image-size=1792x1344"]),
 ]
-IMAGE_REQUESTS = 16
+IMAGE_REQUESTS = 8
 
 
 def free_mebibytes(gpu: int) -> int:
@@ -51,7 +52,7 @@ def main() -> None:
         (rank,) = plan["ranks"]
         requests = IMAGE_REQUESTS if rank["vision_bytes"] else plan["max_batch_size"]
         load = [f"--concurrency={requests}", f"--num-prompts={requests}", "--warmup-prompts=0"]
-        command = [arguments.lanner, "bench", *model, *load, *prompts, "--output-len=96"]
+        command = [arguments.lanner, "bench", *model, *load, *prompts]
         # The plan's free memory is what a worker finds once it has its context.
         peak = rank["free_bytes"] - least_free_bytes(command, arguments.gpu)
         errors.append(rank["total_bytes"] / peak - 1)

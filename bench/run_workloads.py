@@ -17,10 +17,8 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-BENCH_DIR = Path(__file__).resolve().parent
-Json = dict[str, Any]
+from serving import BENCH_DIR, LANNER, Json
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,10 @@ class Workload:
     shape: str = "llama-3.1-8b"
     adapters: int = 0  # that requests take in turn
     deterministic: bool = False
+
+    def load_flags(self) -> list[str]:
+        names = ("concurrency", "input_len", "output_len", "num_prompts")
+        return [f"--{name.replace('_', '-')}={getattr(self, name)}" for name in names]
 
 
 WORKLOADS = {
@@ -140,22 +142,22 @@ def write_adapter(shape: Path, folder: Path, seed: int) -> None:
     write_weights(shapes, folder / "adapter_model.safetensors", seed)
 
 
-def run_bench(command: list[str]) -> tuple[Json, float]:
-    """Gives the report and the seconds until it came, which is before the model is unloaded."""
+def run_bench(command: list[str]) -> tuple[list[Json], float]:
+    """Gives the reports and the seconds until the first came, which is before the model is unloaded."""
     started = time.monotonic()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout is not None
-        line = process.stdout.readline()
+        first = process.stdout.readline()
         seconds = time.monotonic() - started
+        lines = [first, *process.stdout]
     if process.returncode != 0:
         raise RuntimeError(f"lanner bench ended with status {process.returncode}")
-    return json.loads(line), seconds
+    return [json.loads(line) for line in lines], seconds
 
 
 def measure(workload: Workload, model: Path, adapters: list[Path], options: argparse.Namespace) -> Json:
     command = [str(options.lanner), "bench", str(model), "--json", "--no-enable-prefix-caching"]
-    for name in ("concurrency", "input_len", "output_len", "num_prompts"):
-        command.append(f"--{name.replace('_', '-')}={getattr(workload, name)}")
+    command += workload.load_flags()
     command.append("--warmup-prompts=0" if workload.cold_start else "--load-format=dummy")
     if workload.image_size:
         # input_len stands for the template too: a shape's stand-in tokenizer makes a token of each byte.
@@ -164,10 +166,13 @@ def measure(workload: Workload, model: Path, adapters: list[Path], options: argp
         command += ["--adapters", *(f"{adapter.name}={adapter}" for adapter in adapters)]
     if workload.deterministic:
         command.append("--deterministic")
-    runs = []
-    for repeat in range(options.repeats):
-        report, seconds = run_bench([*command, f"--seed={repeat}", *options.bench_flags])
-        runs.append(report | {workload.figure: seconds} if workload.cold_start else report)
+    if workload.cold_start:
+        starts = [
+            run_bench([*command, f"--seed={seed}", *options.bench_flags]) for seed in range(options.repeats)
+        ]
+        runs = [report | {workload.figure: seconds} for (report,), seconds in starts]
+    else:
+        runs, _ = run_bench([*command, f"--repeats={options.repeats}", *options.bench_flags])
     median = statistics.median(run[workload.figure] for run in runs)
     return {"figure": workload.figure, "median": median, "runs": runs}
 
@@ -213,7 +218,7 @@ def shape_folder(text: str) -> Path:
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--lanner", type=Path, default=BENCH_DIR.parent / "build" / "bin" / "lanner")
+    parser.add_argument("--lanner", type=Path, default=LANNER)
     parser.add_argument("--shape", type=shape_folder, help="a name or a folder, for every workload")
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS)
     parser.add_argument("--repeats", type=int, default=3)

@@ -5,15 +5,11 @@ Flags after `--` go to both servers, as in: speculation.py MODEL -- --device cpu
 """
 
 import argparse
-import contextlib
-import json
 import statistics
-import subprocess
-import sys
 import time
-import urllib.request
-from collections.abc import Iterator
 from pathlib import Path
+
+from serving import LANNER, post, serve
 
 PROSE = (
     "The lanner is a falcon of open country. It breeds across Africa, and in small numbers in the south of "
@@ -48,44 +44,31 @@ TASKS = {
 }
 
 
-@contextlib.contextmanager
-def serve(command: list[str]) -> Iterator[str]:
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            assert server.stdout is not None
-            ready = server.stdout.readline()
-            if not ready:
-                sys.exit("the server did not start")
-            yield ready.split()[-1]
-        finally:
-            server.terminate()
-
-
 def ask(url: str, prompt: str, max_tokens: int) -> tuple[str, float]:
     """The answer, and the seconds from the request to its end."""
-    body = {"model": "m", "messages": [{"role": "user", "content": prompt}]}
-    data = json.dumps(body | {"temperature": 0, "max_tokens": max_tokens}).encode()
-    request = urllib.request.Request(f"{url}/v1/chat/completions", data, {"Content-Type": "application/json"})
+    messages = [{"role": "user", "content": prompt}]
     start = time.perf_counter()
-    with urllib.request.urlopen(request) as reply:
-        return json.load(reply)["choices"][0]["message"]["content"], time.perf_counter() - start
+    reply = post(f"{url}/v1/chat/completions", messages=messages, temperature=0, max_tokens=max_tokens)
+    return reply["choices"][0]["message"]["content"], time.perf_counter() - start
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("flags", nargs="*")
-    parser.add_argument("--lanner", default=str(Path(__file__).resolve().parents[1] / "build/bin/lanner"))
+    parser.add_argument("--lanner", type=Path, default=LANNER)
     parser.add_argument("--draft-model", help="in place of n-gram lookup")
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=5)
     arguments = parser.parse_intermixed_args()
 
-    command = [arguments.lanner, "serve", "api_server", arguments.model, "--model-name=m", "--server-port=0"]
-    command += ["--no-enable-prefix-caching", "--cache-max-entry-count=0.2", *arguments.flags]
+    flags = ["--no-enable-prefix-caching", "--cache-max-entry-count=0.2", *arguments.flags]
     draft = arguments.draft_model
     speculation = f"--speculative-draft-model={draft}" if draft else "--speculative-algorithm=ngram"
-    with serve(command) as plain, serve([*command, speculation]) as guessing:
+    with (
+        serve(arguments.lanner, arguments.model, flags) as plain,
+        serve(arguments.lanner, arguments.model, [*flags, speculation]) as guessing,
+    ):
         for task, prompts in TASKS.items():
             ratios, differing = [], 0
             for _ in range(arguments.repeats):

@@ -5,49 +5,28 @@ Flags after `--` go to the server, as in: structured_output.py throughput MODEL 
 """
 
 import argparse
-import contextlib
 import json
 import statistics
-import subprocess
 import sys
 import time
-import urllib.request
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 from schemas import SCHEMAS, Schema, array, record
+from serving import LANNER, Json, post, serve
 
-ROOT = Path(__file__).resolve().parent.parent
-Json = dict[str, Any]
 # It has no end, so that both kinds of request make the same number of tokens.
 ENDLESS = array(
     record(name={"type": "string"}, age={"type": "integer"}, pet=SCHEMAS["pet"]), 100_000, 10_000
 ) | {"definitions": SCHEMAS["pet"]["definitions"]}
 
 
-@contextlib.contextmanager
-def serve(lanner: Path, model: str, flags: list[str]) -> Iterator[str]:
-    command = [str(lanner), "serve", "api_server", model, "--model-name=m", "--server-port=0", *flags]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
-        try:
-            announcement = server.stdout.readline() if server.stdout else ""
-            if not announcement:
-                sys.exit("the server did not start")
-            yield announcement.split()[-1].rstrip("/")
-        finally:
-            server.terminate()
-
-
 def ask(url: str, question: str, schema: Schema | None, **fields: Any) -> Json:
-    body = {"model": "m", "messages": [{"role": "user", "content": question}], "temperature": 1} | fields
     if schema is not None:
-        body["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
-    headers = {"Content-Type": "application/json"}
-    request = urllib.request.Request(f"{url}/v1/chat/completions", json.dumps(body).encode(), headers)
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request) as response:
-        return json.load(response)
+        fields["response_format"] = {"type": "json_schema", "json_schema": {"schema": schema, "strict": True}}
+    messages = [{"role": "user", "content": question}]
+    return post(f"{url}/v1/chat/completions", messages=messages, temperature=1, **fields)
 
 
 def validate(url: str, options: argparse.Namespace) -> bool:
@@ -98,7 +77,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("task", choices=["validate", "throughput"])
     parser.add_argument("model")
-    parser.add_argument("--lanner", type=Path, default=ROOT / "build/bin/lanner")
+    parser.add_argument("--lanner", type=Path, default=LANNER)
     parser.add_argument("--streams", type=int, default=64)
     parser.add_argument("--samples", type=int, default=10, help="answers to validate for each schema")
     parser.add_argument("--tokens", type=int, default=256, help="of each answer, for throughput")
