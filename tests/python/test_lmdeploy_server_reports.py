@@ -35,6 +35,7 @@ def publish(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", hub.start("hub"))
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.delenv("HF_TOKEN", raising=False)
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
 
     def publish_folder(name, folder):
         hub.repository = name
