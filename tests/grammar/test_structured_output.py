@@ -1,6 +1,7 @@
 """Random models, which break every rule that is not enforced."""
 
 import json
+import random
 import re
 import runpy
 from pathlib import Path
@@ -81,6 +82,39 @@ def test_answers_fit_their_schema(pipeline, name):
     assert len(set(answers)) > 1
     for answer in answers:
         check(answer, SCHEMAS[name])
+
+
+def test_a_range_is_kept_or_refused(pipeline):
+    chance = random.Random(0)
+    ends = [0, 1e-7, 1e-6, 3e-6, 0.1234567, 0.5, 1, 1.5, 7, 2**53 + 1, 2**63 - 1, 2**64 - 1, 1e30]
+    schemas = []
+    for _ in range(150):
+        low, high = sorted(chance.choice(ends) * chance.choice([1, 1, -1]) for _ in range(2))
+        schemas.append(
+            {
+                "type": chance.choice(["integer", "number", ["integer", "number"]]),
+                chance.choice(["minimum", "exclusiveMinimum"]): low,
+                chance.choice(["maximum", "exclusiveMaximum"]): high,
+            }
+        )
+    for schema in schemas:
+        request = SAMPLED | {"response_format": json_schema(schema)}
+        for response in pipeline.batch([request | {"random_seed": seed} for seed in range(4)]):
+            if response["error"] is None:
+                check(response["text"], schema)
+            else:
+                assert "range" in response["error"], schema
+
+
+@pytest.mark.parametrize(
+    "bounds", [{"minimum": 0, "maximum": 2**64 - 1}, {"exclusiveMinimum": 0.5, "maximum": 2.5}]
+)
+def test_an_integers_bounds_may_be_huge_or_fractions(pipeline, bounds):
+    schema = {"type": "integer"} | bounds
+    answers = texts(pipeline, json_schema(schema), 12)
+    assert len(set(answers)) > 1
+    for answer in answers:
+        check(answer, schema)
 
 
 @pytest.mark.parametrize("pattern", PATTERNS)

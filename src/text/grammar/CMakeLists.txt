@@ -6,7 +6,8 @@ set_source_files_properties(xgrammar_messages.cpp PROPERTIES
 
 # What the compiler's process runs, and what both sides share.
 lanner_layer(grammar_rules
-  SOURCES messages.cpp pattern.cpp schema.cpp schema_merge.cpp structural_tag.cpp vocabulary.cpp
+  SOURCES messages.cpp pattern.cpp schema.cpp schema_merge.cpp schema_numbers.cpp structural_tag.cpp
+          vocabulary.cpp
   USES tokenizer
   LIBRARIES xgrammar)
 add_executable(lanner-grammar-compiler compiler_main.cpp)

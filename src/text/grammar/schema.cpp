@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/json_schema.h"
 #include "text/grammar/schema_merge.h"
+#include "text/grammar/schema_numbers.h"
 
 namespace lanner::grammar {
 namespace {
@@ -180,6 +181,7 @@ class Simplifier {
     if (!schema.contains("type")) schema.set("type", kKeywords.at(schema.as_object().front().first));
     if (has_type(Json::Object{}, schema["type"])) expand_object(schema, place);
     if (has_type(Json::Array{}, schema["type"])) expand_array(schema, place);
+    fit_range(schema, [this](std::string_view what) { unenforced(what); });
     Json wanted = take(schema, "pattern");
     if (wanted.is_null()) wanted = pattern_of_format(schema["format"]);
     if (!wanted.is_null()) {
@@ -209,6 +211,7 @@ class Simplifier {
           std::ranges::any_of(values, [&](const Json& v) { return has_type(v, concerned); }))
         unenforced(fmt::format("{} beside enum or const", key));
     }
+    if (!std::ranges::all_of(values, has_exact_integers)) unenforced("a constant beyond 64 bits");
     if (values.empty()) return false;
     return values.size() == 1 ? Json().set("const", values[0]) : Json().set("enum", values);
   }
