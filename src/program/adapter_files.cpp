@@ -31,18 +31,20 @@ void require_plain_lora(const Json& config) {
   if (const auto type = config.require<std::string>("peft_type"); type != "LORA") {
     fail(ErrorKind::kUnsupported, "peft_type {} is not supported; Lanner has LORA", type);
   }
-  for (const char* key :
-       {"use_dora", "use_qalora", "modules_to_save", "bias", "lora_bias", "layer_replication",
-        "trainable_token_indices", "target_parameters", "alora_invocation_tokens", "arrow_config"}) {
+  for (const char* key : {"use_dora", "use_qalora", "modules_to_save", "bias", "lora_bias",
+                          "layer_replication", "trainable_token_indices", "target_parameters",
+                          "alora_invocation_tokens", "arrow_config", "kasa_config", "use_bdlora"}) {
     if (!is_set(config[key])) continue;
     fail(ErrorKind::kUnsupported, "{} {} is not supported; merge the adapter into its model instead", key,
          config[key].dump());
   }
   const Json& start = config["init_lora_weights"];
-  for (const char* method : {"pissa", "olora", "corda", "loftq"}) {
-    if (!start.is_string() || !start.as_string().starts_with(method)) continue;
+  // PiSSA, OLoRA, LoftQ and their like rewrite the base, and PEFT keeps adding more.
+  constexpr std::array kSparingTheBase{"gaussian", "eva", "orthogonal", "mica", "nora"};
+  if (start.is_string() && std::ranges::count(kSparingTheBase, start.as_string()) == 0) {
     fail(ErrorKind::kUnsupported,
-         "init_lora_weights {} changes the base model too; have PEFT convert the adapter to plain LoRA",
+         "init_lora_weights {} is not known to leave the base model as it is; have PEFT convert the adapter "
+         "to plain LoRA",
          start.dump());
   }
 }

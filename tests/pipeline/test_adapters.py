@@ -6,6 +6,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from families import tiny_families
 from pipeline_probe import StartupError
 from quantized_models import LAYOUTS, SIZES
 from test_parity import CHUNKED, SCORED, logits_of, random_prompt, reference_logits, row_errors
@@ -98,6 +99,28 @@ def test_phi3s_fused_modules(start, device, tmp_path, tp):
     check_mixed_batch(start, save(model, tmp_path / "base"), models, device=device, tp=tp)
 
 
+@pytest.mark.parametrize(
+    ("family", "tp"),
+    [
+        ("qwen3-next", 2),
+        ("qwen3.5", 2),
+        ("gpt-oss", 1),
+        ("gemma4-shared", 2),
+        ("deepseek-v3", 2),
+        ("glm4", 1),
+    ],
+)
+def test_other_families(start, device, tmp_path, family, tp):
+    model, base = tiny_families.make(family, tmp_path / "base")
+    targets = [
+        name
+        for name, module in model.named_modules()
+        if type(module) is torch.nn.Linear and ".layers." in name and "kv_b_proj" not in name
+    ]
+    models = make_adapters(model, tmp_path, {"all": {"target_modules": targets}})
+    check_mixed_batch(start, base, models, "float16", device=device, tp=tp)
+
+
 @pytest.mark.parametrize("tp", [1, 2])
 def test_internlm2s_grouped_module(start, device, tmp_path, tp):
     """An adapter of wqkv is one of q, k and v with a shared first matrix."""
@@ -134,3 +157,11 @@ def test_what_cannot_be_applied_is_refused_by_name(start, tiny_llama, tmp_path, 
     with pytest.raises(StartupError, match=cause) as refusal:
         start(tiny_llama, adapters={"odd": str(tmp_path)})
     assert "the adapter 'odd'" in str(refusal.value)
+
+
+@pytest.mark.parametrize("method", ["pissa_niter_4", "OLoRA", "astra", "lora_ga"])
+def test_a_start_that_changed_the_base_is_refused(start, tiny_llama, tmp_path, method):
+    make_adapter(make_model(), tmp_path, 0)
+    edit_config(tmp_path, file="adapter_config.json", init_lora_weights=method)
+    with pytest.raises(StartupError, match=f'init_lora_weights "{method}"'):
+        start(tiny_llama, adapters={"odd": str(tmp_path)})
