@@ -14,6 +14,7 @@
 #include "cli/terminal.h"
 #include "engine/remedies.h"
 #include "engine/replicas.h"
+#include "engine/settings.h"
 #include "hub/hub.h"
 #include "pipeline/load_model.h"
 #include "pipeline/model_assets.h"
@@ -78,7 +79,7 @@ std::vector<OpenWorkers> find_replicas(const PlanSettings& settings, DType dtype
 }
 
 struct ReplicaPlan {
-  EngineConfig config;
+  int replica;
   std::vector<DeviceInfo> devices;
   MemoryPlan memory;
 };
@@ -89,26 +90,12 @@ ReplicaPlan plan_tightest(const ModelShape& shape, const EngineConfig& engine,
   share_memory(replicas);
   std::vector<ReplicaPlan> plans;
   for (int index = 0; index < engine.dp; ++index) {
-    const EngineConfig config = replica_config(engine, index);
     const std::vector<DeviceInfo>& devices = replicas[index].devices;
-    plans.push_back({config, devices, forecast(shape, config, devices)});
+    plans.push_back({index, devices, forecast(shape, replica_config(engine, index), devices)});
   }
   return std::ranges::min(plans, {}, [](const ReplicaPlan& plan) {
     return std::pair(-plan.memory.shortfall_bytes, plan.memory.cache_tokens());
   });
-}
-
-std::vector<Remedy> remedies_for(const ModelShape& shape, const EngineConfig& engine,
-                                 const ReplicaPlan& plan) {
-  if (plan.memory.fits()) return {};
-  EngineConfig config = plan.config;
-  if (engine.devices.empty()) config.devices.clear();
-  std::vector<Remedy> remedies = find_remedies(shape, config, plan.devices, plan.memory);
-  // More ranks would deal the named GPUs out to the replicas anew.
-  if (engine.dp > 1 && !engine.devices.empty())
-    std::erase_if(remedies,
-                  [](const Remedy& remedy) { return std::ranges::count(remedy.flags, "--tp") > 0; });
-  return remedies;
 }
 
 // The parts do not overlap.
@@ -196,7 +183,8 @@ void show_plan(const PlanSettings& settings) {
                          adapter_room(engine, model.program)};
   const ReplicaPlan tightest = plan_tightest(shape, engine, std::move(replicas));
   const MemoryPlan& plan = tightest.memory;
-  const std::vector<Remedy> remedies = remedies_for(shape, engine, tightest);
+  const std::vector<Remedy> remedies =
+      find_remedies(shape, engine, tightest.replica, tightest.devices, tightest.memory);
   const Json report = describe(model, tightest.devices, plan, remedies).set("replicas", engine.dp);
   print_now(settings.json ? report.dump() + "\n" : tabulate(report, plan));
   if (!plan.fits()) throw Error(ErrorKind::kOutOfMemory, explain_shortfall(engine, plan, remedies));

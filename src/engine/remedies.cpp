@@ -8,12 +8,13 @@
 #include "backend/cuda/measure.h"
 #include "base/error.h"
 #include "base/system.h"
+#include "engine/settings.h"
 #include "program/quantization.h"
 
 namespace lanner {
 namespace {
 
-constexpr std::array kRankCounts{2, 3, 4, 6, 8, 16};
+constexpr std::array kRankCounts{2, 3, 4, 5, 6, 7, 8, 16};
 constexpr std::array kCacheShares{0.8, 0.95};
 // A shorter session is no remedy.
 constexpr int kShortestSession = 512;
@@ -111,16 +112,23 @@ std::string advise(std::span<const Remedy> remedies) {
 
 }  // namespace
 
-std::vector<Remedy> find_remedies(const ModelShape& shape, const EngineConfig& config,
+std::vector<Remedy> find_remedies(const ModelShape& shape, const EngineConfig& given, int replica,
                                   std::span<const DeviceInfo> devices, const MemoryPlan& plan) {
+  if (plan.fits()) return {};
+  Search::Option base{replica_config(given, replica)};
+  if (given.devices.empty()) base.config.devices.clear();
   Search search(shape, devices, plan);
-  const Search::Option given{config};
-  search.consider_changes_to(given);
-  if (!check_quantization(shape.config, config.model_format)) {
-    const Search::Option quantized = given.with("--model-format", &EngineConfig::model_format, "awq");
+  search.consider_changes_to(base);
+  if (!check_quantization(shape.config, given.model_format)) {
+    const Search::Option quantized = base.with("--model-format", &EngineConfig::model_format, "awq");
     if (!search.consider(quantized)) search.consider_changes_to(quantized);
   }
-  return search.take();
+  std::vector<Remedy> remedies = search.take();
+  // More ranks would deal the named GPUs out to the replicas anew.
+  if (given.dp > 1 && !given.devices.empty())
+    std::erase_if(remedies,
+                  [](const Remedy& remedy) { return std::ranges::count(remedy.flags, "--tp") > 0; });
+  return remedies;
 }
 
 std::string explain_shortfall(const EngineConfig& config, const MemoryPlan& plan,

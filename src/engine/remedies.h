@@ -14,8 +14,9 @@ struct Remedy {
   int cache_tokens = 0;
 };
 
-// Only settings whose own forecast fits. Further GPUs are taken to be like the plan's fullest.
-std::vector<Remedy> find_remedies(const ModelShape& shape, const EngineConfig& config,
+// None if the plan fits, and only settings whose own forecast does. Further GPUs are taken to be like the
+// plan's fullest. `given` is for all replicas, and the rest is that of one.
+std::vector<Remedy> find_remedies(const ModelShape& shape, const EngineConfig& given, int replica,
                                   std::span<const DeviceInfo> devices, const MemoryPlan& plan);
 
 // One line, with the figures and the remedies.

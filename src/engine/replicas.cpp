@@ -9,9 +9,8 @@
 #include <set>
 
 #include "base/error.h"
-#include "base/math.h"
 #include "base/system.h"
-#include "program/rank.h"
+#include "engine/settings.h"
 
 namespace lanner {
 namespace {
@@ -97,19 +96,6 @@ void check_replica_count(const EngineConfig& config) {
   }
 }
 
-EngineConfig replica_config(const EngineConfig& config, int replica) {
-  if (config.dp == 1) return config;
-  EngineConfig own = config;
-  own.dp = 1;
-  own.devices.clear();
-  for (int place = replica * config.tp; place < (replica + 1) * config.tp; ++place)
-    own.devices.push_back(config.devices.empty() ? place : config.devices.at(place));
-  const int threads = config.threads > 0 ? config.threads : usable_cpus();
-  own.threads = std::max(1, Rank{replica, config.dp}.share_of(threads).size());
-  own.max_waiting_requests = ceil_div(config.max_waiting_requests, config.dp);
-  return own;
-}
-
 bool share_memory(std::vector<OpenWorkers>& replicas) {
   struct Device {
     int64_t free_bytes = std::numeric_limits<int64_t>::max();
@@ -159,7 +145,7 @@ std::vector<LoadedWorkers> start_replicas(const WorkerModel& model, const Engine
   loading.reserve(config.dp);
   for (int replica = 0; replica < config.dp; ++replica) {
     loading.push_back(std::async(std::launch::async, [&, replica] {
-      return load_workers(std::move(open[replica]), model, replica_config(config, replica));
+      return load_workers(std::move(open[replica]), model, config, replica);
     }));
   }
   for (int replica = 0; replica < config.dp; ++replica) {

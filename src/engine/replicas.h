@@ -13,9 +13,6 @@ namespace lanner {
 // Refuses a `dp` that is out of range, or that `devices` has too few GPUs for.
 void check_replica_count(const EngineConfig& config);
 
-// One replica's settings: its GPUs, and its share of the threads and of the queue.
-EngineConfig replica_config(const EngineConfig& config, int replica);
-
 std::vector<OpenWorkers> open_replicas(DType dtype, EngineConfig config);
 // Leaves each replica its share of its devices' free memory. Returns whether any device has more than one.
 bool share_memory(std::vector<OpenWorkers>& replicas);

@@ -4,6 +4,8 @@
 
 #include "base/check_range.h"
 #include "base/error.h"
+#include "base/math.h"
+#include "base/system.h"
 #include "engine/feature_store.h"
 #include "program/rank.h"
 
@@ -70,6 +72,19 @@ void validate(const EngineConfig& config) {
           "--device must be auto, cpu or cuda", config.device);
   require(config.load_format == "auto" || config.load_format == "dummy",
           "--load-format must be auto or dummy", config.load_format);
+}
+
+EngineConfig replica_config(const EngineConfig& config, int replica) {
+  if (config.dp == 1) return config;
+  EngineConfig own = config;
+  own.dp = 1;
+  own.devices.clear();
+  for (int place = replica * config.tp; place < (replica + 1) * config.tp; ++place)
+    own.devices.push_back(config.devices.empty() ? place : config.devices.at(place));
+  const int threads = config.threads > 0 ? config.threads : usable_cpus();
+  own.threads = std::max(1, Rank{replica, config.dp}.share_of(threads).size());
+  own.max_waiting_requests = ceil_div(config.max_waiting_requests, config.dp);
+  return own;
 }
 
 StepLimits choose_limits(const EngineConfig& config, const DeviceInfo& device, int max_positions) {

@@ -19,6 +19,9 @@ bool uses_multi_token_head(const SpeculativeConfig& config);
 // Refuses a setting that is out of range, by its flag.
 void validate(const EngineConfig& config);
 
+// One replica's settings: its GPUs, and its share of the threads and of the queue.
+EngineConfig replica_config(const EngineConfig& config, int replica);
+
 // The settings, with the device's and the model's defaults filled in.
 StepLimits choose_limits(const EngineConfig& config, const DeviceInfo& device, int max_positions);
 

@@ -12,6 +12,7 @@
 #include "engine/ngram_drafter.h"
 #include "engine/parameters.h"
 #include "engine/remedies.h"
+#include "engine/settings.h"
 #include "program/shard.h"
 #include "worker/backend_limits.h"
 
@@ -74,10 +75,8 @@ OpenWorkers open_best_device(DType dtype, const EngineConfig& config) {
 }
 
 // Refuses a plan that has no cache, and says where one falls short of the settings.
-void review(const MemoryPlan& plan, const ModelShape& shape, const EngineConfig& config,
-            std::span<const DeviceInfo> devices) {
-  const std::string shortfall =
-      plan.fits() ? "" : explain_shortfall(config, plan, find_remedies(shape, config, devices, plan));
+void review(const MemoryPlan& plan, const EngineConfig& config, std::span<const Remedy> remedies) {
+  const std::string shortfall = plan.fits() ? "" : explain_shortfall(config, plan, remedies);
   if (plan.pages == 0) throw Error(ErrorKind::kOutOfMemory, shortfall);
   log(LogLevel::kInfo, "{}: {} free; weights {}, workspace {}, cache {} for {} tokens", plan.device.name,
       format_bytes(plan.device.free_bytes), format_bytes(plan.needs.weight_bytes),
@@ -117,6 +116,12 @@ ModelTraits traits_of(const WorkerModel& model) {
     traits.long_stretch = rope.stretch(rope.trained_length + 1);
   }
   return traits;
+}
+
+bool caches_latents(const Program& program) {
+  return std::ranges::any_of(program.operations, [](const Operation& operation) {
+    return std::holds_alternative<op::LatentAttention>(operation);
+  });
 }
 
 double count_parameters(const Program& program) {
@@ -180,10 +185,11 @@ OpenWorkers open_workers(DType dtype, const EngineConfig& config) {
 }
 
 LoadedWorkers start_workers(const WorkerModel& model, const EngineConfig& config) {
-  return load_workers(open_workers(model.dtype, config), model, config);
+  return load_workers(open_workers(model.dtype, config), model, config, 0);
 }
 
-LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConfig& config) {
+LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConfig& given, int replica) {
+  const EngineConfig config = replica_config(given, replica);
   if (model.pooling && config.speculative.is_on()) {
     fail(ErrorKind::kInvalidArgument,
          "an embedding model makes no tokens to guess; leave out --speculative-*");
@@ -199,6 +205,8 @@ LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConf
                          .cache_format = parse_cache_format(config.quant_policy),
                          .pooling = model.pooling,
                          .adapter_room = model.adapter_room};
+  if (measure.cache_format != CacheFormat::kFloat && caches_latents(model.model.program))
+    log(LogLevel::kWarning, "--quant-policy has no effect, since this model's latents stay in 16 bits");
   if (model.draft != nullptr) measure.draft = files(model.draft->config, model.draft->folder, "");
   const std::optional<DraftModel> own = own_draft(model.config, model.model, config);
   if (own) {
@@ -209,8 +217,8 @@ LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConf
     measure.limits = limits;
     return during("loading", [&] { return workers.call<MemoryNeeds>(MessageType::kMeasure, measure); });
   });
-  review(loaded.plan, {model.config, model.model, model.draft, model.pooling, model.adapter_room}, config,
-         devices);
+  const ModelShape shape{model.config, model.model, model.draft, model.pooling, model.adapter_room};
+  review(loaded.plan, config, find_remedies(shape, given, replica, devices, loaded.plan));
   loaded.vocab_size = model.model.program.vocab_size();
   loaded.traits = traits_of(model);
   if (loaded.plan.limits.guess_rows > 0) add_drafter(model, config, loaded);

@@ -49,8 +49,8 @@ std::filesystem::path worker_program(std::string_view device);
 // Chooses the kind of device, starts a worker for each rank, and checks their collectives.
 OpenWorkers open_workers(DType dtype, const EngineConfig& config);
 
-// Plans their memory, and only then has them read the weights.
-LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConfig& config);
+// Plans their memory, and only then has them read the weights. `given` is for all replicas.
+LoadedWorkers load_workers(OpenWorkers open, WorkerModel model, const EngineConfig& given, int replica);
 
 // Both of those.
 LoadedWorkers start_workers(const WorkerModel& model, const EngineConfig& config);

@@ -75,7 +75,8 @@ def test_volta_plans_for_float16(plan):
     ("shape", "flags", "expected"),
     [
         ("llama-2-70b", "--gpu-memory 80GiB", ["--tp 2", "--model-format awq"]),
-        ("llama-2-70b", "--gpu-memory 24GiB", ["--tp 8", "--model-format awq --tp 2"]),
+        ("llama-2-70b", "--gpu-memory 32GiB", ["--tp 5"]),
+        ("llama-2-70b", "--gpu-memory 24GiB", ["--tp 7", "--model-format awq --tp 2"]),
         (
             "llama-3.1-8b",
             "--gpu-memory 24GiB --session-len 65536",
@@ -142,6 +143,14 @@ def test_start_up_makes_the_same_plan(lanner, device, tiny_vision_shape, flags):
     for figure, parts in zip(started, (PARTS[:2], PARTS[2:4], PARTS[4:]), strict=True):
         planned = sum(rank[part] for rank in ranks for part in parts) / (1 << 20)
         assert figure == f"{planned:.{2 if planned < 10 else 0}f}"
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_start_up_suggests_no_ranks_for_replicas_whose_gpus_are_named(lanner, device):
+    flags = [*DUMMY, f"--device={device}", "--dp=2", "--devices=0,0"]
+    result = lanner("chat", SHAPES / "llama-2-70b", *flags)
+    assert result.returncode == 1 and "the model does not fit" in result.stderr
+    assert "--tp" not in result.stderr
 
 
 def test_start_up_shrinks_a_workspace_that_no_machine_holds(lanner, tiny_shape):

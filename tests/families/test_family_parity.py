@@ -110,3 +110,9 @@ def test_a_quantized_cache_costs_only_its_rounding(start, device, tiny, family, 
     with start(folder, device=device, dtype="float16", quant_policy=policy) as pipeline:
         error = mean_error(model, prompt, pipeline(prompt, prompt_logprobs=VOCAB, **SCORED))
     assert NOISE[policy] / 4 < error < 1.5 * error_of_noisy_cache(model, prompt, NOISE[policy])
+
+
+def test_a_policy_that_latents_ignore_is_warned_of(start, tiny):
+    with start(tiny("deepseek-v3")[1], quant_policy="4") as pipeline:
+        pass
+    assert "--quant-policy has no effect" in pipeline.log
