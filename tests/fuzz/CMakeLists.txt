@@ -1,6 +1,6 @@
 # Only the parsers report coverage, which would slow the kernels in the sanitized tests.
 if(LANNER_SANITIZE)
-  foreach(layer base checkpoint tokenizer template output pipeline server)
+  foreach(layer base checkpoint tokenizer template output grammar_rules dataset pipeline server)
     if(TARGET lanner_${layer})
       target_compile_options(lanner_${layer} PRIVATE -fsanitize=fuzzer-no-link)
     endif()
@@ -34,7 +34,9 @@ endfunction()
 
 lanner_fuzzer(jinja SOURCES jinja.cpp USES template)
 lanner_fuzzer(output SOURCES output.cpp USES output tokenizer)
+lanner_fuzzer(parquet SOURCES parquet.cpp USES dataset)
 lanner_fuzzer(pickle SOURCES pickle.cpp USES checkpoint)
 lanner_fuzzer(safetensors SOURCES safetensors.cpp json_mutator.cpp USES checkpoint)
+lanner_fuzzer(schema SOURCES schema.cpp json_mutator.cpp USES grammar_rules)
 lanner_fuzzer(tokenizer SOURCES tokenizer.cpp json_mutator.cpp USES tokenizer)
 lanner_fuzzer(request SOURCES request.cpp scripted_pipeline.cpp json_mutator.cpp USES server)

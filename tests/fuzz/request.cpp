@@ -1,7 +1,8 @@
-// The input is a line with a path, and then the body to post there. The router answers it from a scripted
-// pipeline.
+// The input is a line with a path, and then the body to post there. The proxy skims it, and the router
+// answers it from a scripted pipeline.
 #include "fuzz/harness.h"
 #include "fuzz/scratch_folder.h"
+#include "server/proxy/outline.h"
 #include "server/router.h"
 
 namespace lanner::fuzz {
@@ -32,6 +33,7 @@ void run(std::string_view input) {
 
   const auto [path, body] = split(input, '\n');
   const HttpRequest request{.method = "POST", .path = std::string(path), .body = std::string(body)};
+  accepts([&] { outline_of(request, config.limits); });
   if (router.screen(request)) return;
   const std::unique_ptr<Reply> reply = router.handle(request, {.wake = [] {}});
   for (bool is_first = true;; is_first = false) {
