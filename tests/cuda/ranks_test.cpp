@@ -338,6 +338,11 @@ TEST_F(CudaLink, ATrapIsReportedAsTheGpusFault) {
   EXPECT_EXIT(run_until_fault("1:1"), testing::ExitedWithCode(0), "");
 }
 
+TEST(CudaErrors, ExplainADriverThatIsTooOld) {
+  EXPECT_THAT([] { cuda::check(cudaErrorInsufficientDriver, "looking for a GPU"); },
+              ThrowsMessage<Error>(AllOf(HasSubstr("driver is too old"), HasSubstr("needs driver 580"))));
+}
+
 TEST(NcclLibrary, SaysWhereToGetOneThatIsMissingOrWrong) {
   for (const char* file : {"libnccl-that-is-not-here.so", "libm.so.6"}) {
     EXPECT_THAT([&] { cuda::load_nccl(file); },

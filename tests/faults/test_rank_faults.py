@@ -142,3 +142,16 @@ def test_a_kernel_that_traps(bin_dir, device, tmp_path, tp, rank):
     result = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
     assert result.returncode == 1
     assert re.search(rf"in step 3 .*rank {rank} \(lanner-worker-cuda, process \d+\) failed", result.stderr)
+
+
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+def test_a_server_tells_its_client_of_a_trap(bin_dir, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("LANNER_TEST_GPU_TRAP", "1:200")
+    flags = [*DUMMY, f"--device={device}", "--tp=2", "--devices=0,0", "--max-batch-size=1"]
+    account = r"in step 200 .*rank 1 \(lanner-worker-cuda, process \d+\) failed"
+    with Server(bin_dir, write_tiny_shape(tmp_path), *flags) as server:
+        workers = server.worker_pids()
+        running = server.start_completion(stream=True)
+        assert re.search(account, last_event(response_on(running))["error"]["message"])
+        assert server.http.get("/health").status_code == 503
+        assert_ends(server, workers, account, time.monotonic() + EXIT_LIMIT_S)

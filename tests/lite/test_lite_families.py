@@ -43,6 +43,9 @@ def unquantized_in(folder):
         ("gemma4-moe", "smooth_quant"),
         ("deepseek-v3", "smooth_quant"),
         ("gemma4-shared", "auto_gptq --w-group-size=32 --w-bits=8"),
+        ("phi3", "smooth_quant"),
+        ("glm4", "smooth_quant"),
+        ("gemma3", "smooth_quant"),
     ],
 )
 def test_the_quantized_model_stays_close(lite, bin_dir, tmp_path, text, family, command):
@@ -50,6 +53,8 @@ def test_the_quantized_model_stays_close(lite, bin_dir, tmp_path, text, family, 
     lite(*command.split(), folder, "--calib-dataset", text, *SMALL)
     if family == "gemma4-shared":
         assert any(".4.per_layer_projection.scale" in name for name in names_in(lite.output))
+    elif family in ("phi3", "glm4", "gemma3"):
+        assert "model.layers.1.mlp.down_proj.scale" in names_in(lite.output)
     else:
         assert any(".experts.1.down_proj.scale" in name for name in names_in(lite.output))
         assert any(name.endswith(("mlp.gate", "router.proj")) for name in unquantized_in(lite.output))

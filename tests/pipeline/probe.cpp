@@ -40,7 +40,8 @@ EngineConfig engine_config(const Json& json) {
   EngineConfig config{.hf_overrides = json["hf_overrides"]};
   READ(device), READ(dtype), READ(load_format), READ(session_len), READ(max_batch_size);
   READ(max_prefill_token_num), READ(cache_max_entry_count), READ(max_cache_tokens), READ(cache_block_seq_len);
-  READ(enable_prefix_caching), READ(eager_mode), READ(rope_scaling_factor), READ(threads);
+  READ(enable_prefix_caching), READ(eager_mode), READ(deterministic), READ(rope_scaling_factor),
+      READ(threads);
   READ(model_format), READ(quant_policy), READ(max_waiting_requests), READ(stall_timeout_s);
   READ(language_model_only), READ(grammar_timeout_s), READ(max_stop_strings), READ(max_stop_string_bytes);
   read(json, "speculative_algorithm", config.speculative.algorithm);

@@ -1,6 +1,7 @@
 """Sampling settings, stops and refusals, through the whole engine."""
 
 import collections
+import functools
 import random
 
 import pytest
@@ -32,7 +33,8 @@ def letters(tokenizer):
     return {"logit_bias": bias, "do_sample": True, "temperature": 2, "random_seed": 1, "max_new_tokens": 80}
 
 
-def test_cpu_answers_are_the_same_alone_in_a_batch_and_from_the_cache(start, tiny_llama):
+def test_answers_are_the_same_alone_in_a_batch_and_from_the_cache(start, device, tiny_llama):
+    start = functools.partial(start, device=device, deterministic=device == "cuda")
     rng = random.Random(0)
     requests = [
         {"prompt": rng.choices(range(VOCAB), k=rng.randint(1, 200)), "logprobs": 3, **LONG}

@@ -99,3 +99,15 @@ def test_one_image_and_a_large_model(run_report):
         assert printed == [variables["response"].text]
         assert pipe.info["session_len"] == 8192
         assert variables["response"].input_token_len > pipe("describe this image").input_token_len
+
+
+def test_a_model_that_does_not_fit_is_refused_with_figures(device):
+    others = worker_pids()
+    with pytest.raises(MemoryError, match=r"does not fit on .*: weights take [\d.]+ [GT]iB.* short"):
+        lmdeploy.pipeline(
+            ROOT / "bench" / "shapes" / "internvl2-40b",
+            device=device,
+            load_format="dummy",
+            hf_overrides={"intermediate_size": 1 << 20},
+        )
+    assert worker_pids() == others

@@ -37,6 +37,9 @@ def pack(folder, layout):
         ("qwen3-moe", "fp8-block", 1),
         ("qwen3-next", "awq-32", 2),
         ("deepseek-v3", "fp8-block", 2),
+        ("phi3", "awq-32", 2),
+        ("glm4", "gptq-v2-asymmetric", 2),
+        ("gemma3", "awq-32", 1),
     ],
 )
 def test_family(bin_dir, device, tmp_path, family, name, tp):
