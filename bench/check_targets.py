@@ -40,8 +40,8 @@ def main() -> None:
             runs = " ".join(f"{run[figure]:.1f}" for run in result["runs"])
             cells = [weights, name, figure, f"{median:.1f}", str(floor), "yes" if reached else "no", runs]
             print("|", " | ".join(cells), "|", flush=True)
-    if options.output:
-        options.output.write_text(json.dumps(results) + "\n")
+            if options.output:
+                options.output.write_text(json.dumps(results) + "\n")
     if missed:
         sys.exit(f"short of their floors: {', '.join(missed)}")
 

@@ -10,6 +10,7 @@ import math
 import os
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import dataclass
@@ -37,6 +38,9 @@ class Speed:
 
     def __str__(self) -> str:
         return f"prefill {self.prefill:7.1f}  decode {self.decode:6.2f} tokens/s"
+
+
+FLOORS = Speed(1.3, 1.05)  # as ratios to llama.cpp
 
 
 def median(speeds: list[Speed]) -> Speed:
@@ -183,6 +187,8 @@ def main() -> None:
     print(f"  ratio      prefill {prefill_ratio:7.2f}  decode {decode_ratio:6.2f}")
     bound = memory_bound(config, args.format)
     print(f"Lanner's peak memory: {peak_memory / MB:.0f} MB; the bound is {bound / MB:.0f} MB")
+    if prefill_ratio < FLOORS.prefill or decode_ratio < FLOORS.decode or peak_memory > bound:
+        sys.exit(f"the ratios must reach {FLOORS.prefill} and {FLOORS.decode}, within the bound on memory")
 
 
 if __name__ == "__main__":
