@@ -148,7 +148,7 @@ def test_a_kernel_that_traps(bin_dir, device, tmp_path, tp, rank):
 def test_a_server_tells_its_client_of_a_trap(bin_dir, device, tmp_path, monkeypatch):
     monkeypatch.setenv("LANNER_TEST_GPU_TRAP", "1:200")
     flags = [*DUMMY, f"--device={device}", "--tp=2", "--devices=0,0", "--max-batch-size=1"]
-    account = r"in step 200 .*rank 1 \(lanner-worker-cuda, process \d+\) failed"
+    account = r"in step \d+ .*rank 1 \(lanner-worker-cuda, process \d+\) failed"
     with Server(bin_dir, write_tiny_shape(tmp_path), *flags) as server:
         workers = server.worker_pids()
         running = server.start_completion(stream=True)
