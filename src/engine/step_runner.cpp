@@ -43,7 +43,7 @@ void StepRunner::send_masks() {
   if (in_flight_.empty() || !std::exchange(in_flight_.front().awaits_masks, false)) return;
   // A mask takes tens of microseconds or more, so one thread would hold up a GPU's large batch. A CPU's cores
   // are all taken.
-  constexpr int kMostThreads = 4;
+  constexpr int kMostThreads = 8;
   if (!mask_threads_) {
     mask_threads_.emplace(loaded_.devices.front().is_gpu ? std::clamp(usable_cpus() / 2, 1, kMostThreads)
                                                          : 1);
