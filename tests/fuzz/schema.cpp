@@ -7,7 +7,10 @@ namespace lanner::fuzz {
 
 void run(std::string_view input) {
   Json schema;
-  if (!accepts([&] { schema = Json::parse(input); })) schema.set("pattern", input);
+  if (!accepts([&] { schema = Json::parse(input); })) {
+    // A pattern reaches the compiler as JSON text, which makes it valid UTF-8.
+    schema.set("pattern", Json::parse(Json(input).dump()));
+  }
   const bool is_enforced = accepts([&] { grammar::simplify_schema(schema, {.strict = true}); });
   const bool is_taken =
       accepts([&] { grammar::simplify_schema(schema, {.top_strings = grammar::Spelling::kPlain}); });
