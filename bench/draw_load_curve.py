@@ -26,7 +26,7 @@ def main() -> None:
 
     load = WORKLOADS["D"]
     figure, axes = plt.subplots(figsize=(8, 4.5), layout="constrained")
-    for curve in options.curves:
+    for index, curve in enumerate(options.curves):
         name, _, file = curve.partition("=")
         reports = map(json.loads, Path(file).read_text().splitlines())
         points = {
@@ -37,9 +37,10 @@ def main() -> None:
         (line,) = axes.plot(
             *zip(*(points[streams] for streams in sorted(points)), strict=True), "o-", label=f"Lanner, {name}"
         )
+        offset = (-6, 4) if index % 2 else (22, -12)  # curves may meet
         for streams, place in points.items():
             axes.annotate(
-                str(streams), place, (-6, 4), textcoords="offset points", ha="right", color=line.get_color()
+                str(streams), place, offset, textcoords="offset points", ha="right", color=line.get_color()
             )
         if name in LMDEPLOY:
             label = f"LMDeploy, {name}, {load.concurrency} streams"
