@@ -104,7 +104,7 @@ class SentencePieceModel final : public SubwordModel {
     std::vector<int> ids;
     const auto status = processor_.Encode(chunk, &ids);
     if (!status.ok())
-      fail(ErrorKind::kInternal, "SentencePiece could not encode a text: {}", status.ToString());
+      fail(ErrorKind::kBadFile, "tokenizer.model cannot encode a text: {}", status.ToString());
     if (nul_piece_ && nul_byte_) std::ranges::replace(ids, *nul_byte_, *nul_piece_);
     out.insert(out.end(), ids.begin(), ids.end());
   }

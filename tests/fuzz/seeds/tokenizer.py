@@ -51,10 +51,11 @@ def field(number, payload):
     return bytes([number << 3 | 2, len(payload)]) + payload
 
 
-def sentencepiece(model_type):
+def sentencepiece(model_type, controls=()):
     normal, unknown, control, user_defined = 1, 2, 3, 4
     pieces = {"<unk>": unknown, "<s>": control, "</s>": control, "<x>": user_defined}
     pieces |= dict.fromkeys(["▁", "a", "b", "ab", "▁a", "\0"], normal)
+    pieces |= dict.fromkeys(controls, control)
     model = b""
     for rank, (text, kind) in enumerate(pieces.items()):
         model += field(1, field(1, text.encode()) + b"\x15" + struct.pack("<f", -rank) + bytes([0x18, kind]))
@@ -136,6 +137,7 @@ SEEDS = [folder({"tokenizer.json": spec}) for spec in SPECS] + [
         }
     ),
     folder({"tokenizer.model": sentencepiece(1)}),
+    folder({"tokenizer.model": sentencepiece(2, controls=["a"])}),
     folder(
         {"tokenizer_config.json": SETTINGS | {"add_prefix_space": False}, "tokenizer.model": sentencepiece(2)}
     ),
