@@ -90,9 +90,13 @@ class SentencePieceModel final : public SubwordModel {
 
  private:
   void load(const std::string& model) {
-    if (!processor_.LoadFromSerializedProto(model).ok()) {
-      fail(ErrorKind::kBadFile, "not a SentencePiece model, or cut short or damaged");
+    constexpr std::string_view kDamaged = "not a SentencePiece model, or cut short or damaged";
+    try {
+      if (processor_.LoadFromSerializedProto(model).ok()) return;
+    } catch (const std::exception& error) {  // from its trie, which has no status to return
+      fail(ErrorKind::kBadFile, "{}: {}", kDamaged, error.what());
     }
+    fail(ErrorKind::kBadFile, "{}", kDamaged);
   }
 
   bool starts_with_mark(std::string_view text) const {

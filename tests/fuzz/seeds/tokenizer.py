@@ -51,13 +51,12 @@ def field(number, payload):
     return bytes([number << 3 | 2, len(payload)]) + payload
 
 
-def sentencepiece(model_type, controls=()):
+def sentencepiece(model_type, more=()):
     normal, unknown, control, user_defined = 1, 2, 3, 4
     pieces = {"<unk>": unknown, "<s>": control, "</s>": control, "<x>": user_defined}
     pieces |= dict.fromkeys(["▁", "a", "b", "ab", "▁a", "\0"], normal)
-    pieces |= dict.fromkeys(controls, control)
     model = b""
-    for rank, (text, kind) in enumerate(pieces.items()):
+    for rank, (text, kind) in enumerate([*more, *pieces.items()]):
         model += field(1, field(1, text.encode()) + b"\x15" + struct.pack("<f", -rank) + bytes([0x18, kind]))
     return model + field(2, bytes([0x18, model_type])) + field(3, field(1, b"identity"))
 
@@ -137,7 +136,8 @@ SEEDS = [folder({"tokenizer.json": spec}) for spec in SPECS] + [
         }
     ),
     folder({"tokenizer.model": sentencepiece(1)}),
-    folder({"tokenizer.model": sentencepiece(2, controls=["a"])}),
+    folder({"tokenizer.model": sentencepiece(2, [("▁a", 3)])}),  # a control piece that text spells
+    folder({"tokenizer.model": sentencepiece(1, [("\0a", 1)])}),  # an empty key for the trie
     folder(
         {"tokenizer_config.json": SETTINGS | {"add_prefix_space": False}, "tokenizer.model": sentencepiece(2)}
     ),
