@@ -64,13 +64,6 @@ Json pattern_of_format(const Json& format) {
   return {};
 }
 
-// Null if it is absent.
-Json take(Json& object, std::string_view key) {
-  Json value = object[key];
-  std::erase_if(object.as_object(), [&](const auto& member) { return member.first == key; });
-  return value;
-}
-
 bool is_false(const Json& schema) { return schema.is_bool() && !schema.as_bool(); }
 
 // Older drafts' spellings, and `const`, in the terms of the rest.

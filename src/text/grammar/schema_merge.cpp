@@ -69,6 +69,12 @@ Json merge_values(const std::string& key, const Json& first, const Json& second)
 
 }  // namespace
 
+Json take(Json& object, std::string_view key) {
+  Json value = object[key];
+  std::erase_if(object.as_object(), [&](const auto& member) { return member.first == key; });
+  return value;
+}
+
 Json merge_schemas(Json first, const Json& second, const UnenforcedHandler& on_unenforced) {
   if (first.is_bool()) return first.as_bool() ? second : first;
   if (second.is_bool()) return second.as_bool() ? first : second;

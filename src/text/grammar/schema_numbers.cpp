@@ -23,10 +23,6 @@ struct Bound {
 constexpr std::array kBounds{Bound{"minimum", false, -1}, Bound{"exclusiveMinimum", true, -1},
                              Bound{"maximum", false, 1}, Bound{"exclusiveMaximum", true, 1}};
 
-void erase(Json& schema, std::string_view key) {
-  std::erase_if(schema.as_object(), [&](const auto& member) { return member.first == key; });
-}
-
 // The tightest on one side.
 double limit(const Json& schema, double outward) {
   double nearest = std::numeric_limits<double>::infinity();
@@ -53,7 +49,7 @@ void fit_range(Json& schema, const UnenforcedHandler& on_unenforced) {
   const bool is_narrow = has_fractions && low <= high && high - low < kNarrowestRange && !is_whole_point;
   if (is_narrow || low >= kLargest || high <= -kLargest) {
     on_unenforced(is_narrow ? "a range narrower than 0.000002" : "a range that lies beyond 9e18");
-    for (const Bound& bound : kBounds) erase(schema, bound.key);
+    for (const Bound& bound : kBounds) take(schema, bound.key);
   }
   for (const Bound& bound : kBounds) {
     if (!schema.contains(bound.key)) continue;
