@@ -195,9 +195,10 @@ TEST_P(CpuInvariance, AwkwardWidthsMatchTheReference) {
   feed(kLength);
   const Logprobs expected = finish(reference());
   feed(kLength);
-  // Only the cache is rounded, to fp16, unless vdpbf16ps rounds each product's inputs too. The errors of the
-  // program's operations add in squares, and the worst of 20,000 values lies four deviations out.
-  const double roundoff = GetParam().name == "avx512_bf16_bfloat16" ? 0x1p-8 : 0x1p-11;
+  // Only the cache is rounded, to fp16, unless bf16 instructions round each product's inputs too. The errors
+  // of the program's operations add in squares, and the worst of 20,000 values lies four deviations out.
+  const double roundoff =
+      GetParam().name == "avx512_bf16_bfloat16" || GetParam().name == "amx_bfloat16" ? 0x1p-8 : 0x1p-11;
   const double tolerance = 4 * roundoff * std::sqrt(program_.operations.size());
   for (const auto& [position, row] : finish(2)) {
     ASSERT_THAT(row, testing::Pointwise(testing::FloatNear(tolerance), expected.at(position))) << position;

@@ -27,7 +27,7 @@ inline std::vector<BackendUnderTest> cpu_backends() {
 #ifdef __aarch64__
   const auto names = {"portable", "neon_dotprod"};
 #else
-  const auto names = {"portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16"};
+  const auto names = {"portable", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"};
 #endif
   for (const std::string isa : names) {
     const auto make = [isa](const BackendOptions& options) -> std::unique_ptr<Backend> {

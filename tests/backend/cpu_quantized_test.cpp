@@ -31,13 +31,13 @@ class WideCodes final : public WeightSource {
     QuantizedRows made;
     for (int row = first_row; row < first_row + rows; ++row) {
       std::minstd_rand random(mix_bits(row));
-      for (size_t i = 0; i < format.row_bytes(kInputs); ++i) {
+      for (size_t i = 0; i < format.row_bytes(weight.columns); ++i) {
         uint8_t code = row == 0 ? 0xFF : row == 1 ? 0 : random();
         const bool is_fp8 = format.coding == kFp8 || format.coding == kFp8E5M2;
         if (is_fp8 && row != nan_row && !is_finite(fp8_to_float(code, format.coding))) code &= 0xFB;
         made.codes.push_back(code);
       }
-      for (int group = 0; group < kInputs / format.group_size; ++group) {
+      for (int group = 0; group < weight.columns / format.group_size; ++group) {
         // Powers of two far beyond fp16's range, on both sides.
         made.scales.push_back(format.coding == kFp4
                                   ? std::ldexp(1.0F, row - 100 + static_cast<int>(random() % 3))
@@ -52,21 +52,21 @@ class WideCodes final : public WeightSource {
 };
 
 // Inputs that int8 holds exactly, with sizes that differ from block to block. The first row is all peaks.
-std::vector<float> exact_inputs() {
+std::vector<float> exact_inputs(size_t width = kInputs, size_t block = 32) {
   std::minstd_rand random(1);
-  std::vector<float> inputs(size_t{kRows} * kInputs);
+  std::vector<float> inputs(kRows * width);
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const int code = i < kInputs || i % 32 == i / 32 % 32 ? 127 : static_cast<int>(random() % 255) - 127;
-    inputs[i] =
-        std::ldexp(static_cast<float>(code), static_cast<int>(i / 32 % 5)) * (i / 32 % 3 == 0 ? -1.0F : 1.0F);
+    const int code = i < width || i % 32 == i / 32 % 32 ? 127 : static_cast<int>(random() % 255) - 127;
+    inputs[i] = std::ldexp(static_cast<float>(code), static_cast<int>(i / block % 5)) *
+                (i / 32 % 3 == 0 ? -1.0F : 1.0F);
   }
   return inputs;
 }
 
-Program product_program(const WeightFormat& format) {
+Program product_program(const WeightFormat& format, int width = kInputs) {
   return {
-      .buffers = {{.width = kInputs}, {.width = kOutputs}},
-      .weights = {{.rows = kOutputs, .columns = kInputs, .slices = {whole("w", kOutputs)}, .format = format}},
+      .buffers = {{.width = width}, {.width = kOutputs}},
+      .weights = {{.rows = kOutputs, .columns = width, .slices = {whole("w", kOutputs)}, .format = format}},
       .operations = {op::Linear{.in = 0, .out = 1}},
       .logits = 1};
 }
@@ -91,7 +91,6 @@ class CpuQuantized : public BackendCases {
 };
 
 TEST_P(CpuQuantized, ProductsOfExactInputsLoseOnlyFloatRounding) {
-  const std::vector<float> inputs = exact_inputs();
   for (const WeightFormat& format : std::vector<WeightFormat>{{kInt4, 32, true},
                                                               {kInt4, 128},
                                                               {kInt4, kInputs, true},
@@ -102,6 +101,8 @@ TEST_P(CpuQuantized, ProductsOfExactInputsLoseOnlyFloatRounding) {
                                                               {kFp8E5M2, 32},
                                                               {kFp4, 32}}) {
     SCOPED_TRACE(fmt::format("coding {}, groups of {}", static_cast<int>(format.coding), format.group_size));
+    const bool long_blocks = format.coding == kInt4 && format.group_size % 128 == 0;
+    const std::vector<float> inputs = exact_inputs(kInputs, long_blocks ? 128 : 32);
     const Program program = product_program(format);
     const std::vector<float> weights =
         dequantize(WideCodes().read_quantized(program.weights[0], 0, kOutputs), format, kInputs);
@@ -121,6 +122,20 @@ TEST_P(CpuQuantized, ProductsOfExactInputsLoseOnlyFloatRounding) {
             << "output " << i << " of " << rows << " rows";
       }
     }
+  }
+}
+
+TEST_P(CpuQuantized, AWideRowHasTheSameBitsAloneAndInABatch) {
+  // AMX takes it in three stretches.
+  constexpr int kWidth = 17 * 128;
+  const std::vector<float> inputs = exact_inputs(kWidth);
+  const std::vector<float> last(inputs.end() - kWidth, inputs.end());
+  for (const WeightFormat& format :
+       std::vector<WeightFormat>{{kInt4, 128, true}, {kInt4, kWidth}, {kInt8, kWidth, true}, {kFp4, 32}}) {
+    const Program program = product_program(format, kWidth);
+    const std::vector<float> together = multiply(program, WideCodes(), inputs, kRows);
+    EXPECT_EQ(std::vector(together.end() - kOutputs, together.end()), multiply(program, WideCodes(), last, 1))
+        << "coding " << static_cast<int>(format.coding) << ", groups of " << format.group_size;
   }
 }
 

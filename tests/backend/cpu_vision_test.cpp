@@ -60,7 +60,7 @@ TEST_P(CpuVision, FeaturesIgnoreTheRestOfThePassAndTheThreadCount) {
 
 TEST_P(CpuVision, TowersKeepFloatPrecision) {
   if (kernels().bf16_format == cpu::PanelFormat::kBf16Pairs && GetParam().dtype == DType::kBFloat16) {
-    GTEST_SKIP() << "vdpbf16ps rounds a product's inputs";
+    GTEST_SKIP() << "bf16 instructions round a product's inputs";
   }
   for (const Program& program : {tiled_tower_program(), windowed_tower_program()}) {
     const VisionStep pass = PassWriter(program).pass({{3, 3}, {3, 3}});

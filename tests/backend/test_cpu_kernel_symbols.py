@@ -5,7 +5,7 @@ import subprocess
 import pytest
 
 
-@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512_vnni", "avx512_bf16"])
+@pytest.mark.parametrize("isa", ["avx2", "avx512", "avx512_vnni", "avx512_bf16", "amx"])
 def test_wide_kernels_define_no_shared_function(bin_dir, isa):
     objects = list(bin_dir.parent.glob(f"src/backend/cpu/CMakeFiles/lanner_cpu_kernels_{isa}.dir/**/*.o"))
     if not objects:

@@ -8,6 +8,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__)
 #include <sys/auxv.h>
 #endif
@@ -16,9 +18,21 @@ namespace lanner::cpu {
 
 // kernels/kernels.cpp, compiled once for each.
 extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels, avx512_bf16_kernels,
-    neon_dotprod_kernels;
+    amx_kernels, neon_dotprod_kernels;
 
 namespace {
+
+#ifdef __x86_64__
+// Linux, from 5.16, lends the matrix registers to a process that asks.
+bool obtain_amx() {
+  constexpr unsigned kBf16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  constexpr int kRequestPermission = 0x1023, kTileData = 18;  // older headers lack them
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kBf16TileAndInt8) == kBf16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+}
+#endif
 
 // Fastest first.
 std::vector<const Kernels*> runnable_kernels() {
@@ -38,6 +52,7 @@ std::vector<const Kernels*> runnable_kernels() {
   if (__builtin_cpu_supports("avx512bf16")) {
     // Since Sapphire Rapids, Intel runs vdpbf16ps slower than the two FMAs that it replaces.
     found.insert(found.begin() + (__builtin_cpu_is("intel") ? 1 : 0), &avx512_bf16_kernels);
+    if (obtain_amx()) found.insert(found.begin(), &amx_kernels);
   }
 #elif defined(__aarch64__)
   // Every 64-bit Arm has NEON, so the portable kernels use it.
@@ -58,7 +73,7 @@ const Kernels& choose_kernels() {
     choices += fmt::format("{}{}", choices.empty() ? "" : ", ", kernels->name);
   }
   if (*wanted == "avx2" || *wanted == "avx512" || *wanted == "avx512_vnni" || *wanted == "avx512_bf16" ||
-      *wanted == "neon_dotprod") {
+      *wanted == "amx" || *wanted == "neon_dotprod") {
     fail(ErrorKind::kUnsupported, "LANNER_CPU_ISA is {}, which this processor lacks; it runs {}", *wanted,
          choices);
   }

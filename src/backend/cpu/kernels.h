@@ -32,6 +32,11 @@ struct Range {
 // The size of the parts when `count` is cut as evenly as possible into parts of at most `limit`.
 inline int even_part(int count, int limit) { return ceil_div(count, ceil_div(count, limit)); }
 
+// Of any instruction set.
+constexpr int kMostTileRows = 32;
+// A product may read this far past its packed inputs.
+constexpr int kInputOverreadBytes = 2048;
+
 // A Linear operation on `rows` rows, which are cut into tiles of `tile_rows`.
 struct Product {
   const PackedMatrix* matrix = nullptr;
@@ -40,7 +45,7 @@ struct Product {
   int rows = 0;
   int tile_rows = 0;
   const float* in = nullptr;
-  float* packed_in = nullptr;  // for each tile, [step][row] words of 32 bits
+  float* packed_in = nullptr;  // tile after tile, as pack_inputs() lays them out
   float* out = nullptr;
   // Floats from row to row, where 0 is dense, and which rows to take, where null is all in order.
   int64_t in_stride = 0;
@@ -214,10 +219,9 @@ struct LogitScan {
 struct Kernels {
   const char* name;
   int lanes;
-  int max_tile_rows;
-  int max_integer_tile_rows;
   PanelFormat bf16_format;
 
+  int (*max_tile_rows)(const PackedMatrix& matrix);
   // Fills product.packed_in for one tile.
   void (*pack_inputs)(const Product& product, int tile);
   // `rows` starts on a tile. `sums` has room for those rows of those panels.

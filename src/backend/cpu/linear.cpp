@@ -26,7 +26,7 @@ LinearRunner::LinearRunner(const Kernels& kernels, ThreadPool& pool, int64_t inp
     : kernels_(kernels),
       pool_(pool),
       progress_(progress),
-      packed_inputs_(input_bytes, Reservation::Pages::kHuge),
+      packed_inputs_(input_bytes + kInputOverreadBytes, Reservation::Pages::kHuge),
       sums_(pool.size(), scratch_bytes_per_thread()) {}
 
 int64_t LinearRunner::scratch_bytes_per_thread() { return kFloatBytes * kTaskRows * kTaskColumns; }
@@ -44,8 +44,7 @@ int LinearRunner::panels_per_task(const Product& product, int row_blocks) const 
 }
 
 void LinearRunner::choose_tiles(Product& product) const {
-  product.tile_rows = even_part(
-      product.rows, product.matrix->has_integers() ? kernels_.max_integer_tile_rows : kernels_.max_tile_rows);
+  product.tile_rows = even_part(product.rows, kernels_.max_tile_rows(*product.matrix));
 }
 
 void LinearRunner::run(Product product) {

@@ -14,13 +14,15 @@ namespace lanner::cpu {
 enum class PanelFormat : uint8_t {
   kFp16,        // the outputs in order
   kBf16Halves,  // a 32-bit word holds a lane of both vectors, so that a shift and a mask widen them
-  kBf16Pairs,   // a 32-bit word holds one output's weights for two inputs, as vdpbf16ps wants
+  kBf16Pairs,   // a 32-bit word holds one output's weights for two inputs, for bf16 instructions
 };
 
 // Panels are padded with zeros to a multiple of this many steps, so that kernels have no tail.
 constexpr int kStepMultiple = 4;
+// That of kBf16Pairs, which fills a matrix register.
+constexpr int kPairStepMultiple = 16;
 
-// Quantization groups are multiples of this, and inputs are rounded to int8 in blocks of it.
+// Quantization groups are multiples of this, and inputs are rounded to int8 in blocks of at least as many.
 constexpr int kBlockInputs = 32;
 // An E4M3 code, moved into the bits of an fp16, is this much too small.
 constexpr float kE4m3Factor = 256;
@@ -46,7 +48,10 @@ struct PackedMatrix {
   int outputs_per_panel() const { return gated ? lanes : panel_width(); }
   int panels() const { return ceil_div(outputs, outputs_per_panel()); }
   int inputs_per_step() const { return format == PanelFormat::kBf16Pairs ? 2 : 1; }
-  int steps() const { return round_up(ceil_div(inputs, inputs_per_step()), kStepMultiple); }
+  int steps() const {
+    return format == PanelFormat::kBf16Pairs ? round_up(ceil_div(inputs, 2), kPairStepMultiple)
+                                             : round_up(inputs, kStepMultiple);
+  }
   bool quantized() const { return quantization.coding != Coding::kFloat; }
   // FP4 counts, since it is multiplied as integers.
   bool has_integers() const { return quantization.has_nibbles() || quantization.coding == Coding::kInt8; }

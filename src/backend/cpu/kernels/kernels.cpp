@@ -15,9 +15,8 @@ extern const Kernels LANNER_ISA_KERNELS;
 constinit const Kernels LANNER_ISA_KERNELS = {
     .name = LANNER_ISA_NAME,
     .lanes = LANNER_ISA::kLanes,
-    .max_tile_rows = LANNER_ISA::kMaxTileRows,
-    .max_integer_tile_rows = LANNER_ISA::kMaxIntegerTileRows,
     .bf16_format = LANNER_ISA::Bf16Format::kFormat,
+    .max_tile_rows = LANNER_ISA::max_tile_rows,
     .pack_inputs = LANNER_ISA::pack_inputs,
     .multiply = LANNER_ISA::multiply,
     .normalize = LANNER_ISA::normalize,

@@ -13,6 +13,10 @@
 #include "backend/cpu/kernels/simd.h"
 #include "backend/cpu/memory.h"
 
+#ifdef __AMX_BF16__
+#include "backend/cpu/kernels/amx_product.h"
+#endif
+
 namespace lanner::cpu::LANNER_ISA {
 
 constexpr int kPanelWidth = 2 * kLanes;
@@ -68,6 +72,19 @@ void with_format(const PackedMatrix& matrix, const Work& work) {
   work(Bf16Format{});
 }
 
+#ifdef __AMX_BF16__
+inline bool fits_matrix_unit(const PackedMatrix& matrix) { return tmul::takes(matrix); }
+#else
+inline bool fits_matrix_unit(const PackedMatrix& /*matrix*/) { return false; }
+#endif
+
+inline int max_tile_rows(const PackedMatrix& matrix) {
+  return fits_matrix_unit(matrix) ? kMostTileRows
+         : matrix.has_integers()  ? kMaxIntegerTileRows
+                                  : kMaxTileRows;
+}
+
+// Floats go as [step][row], or for the matrix unit as [chunk of kLanes steps][row][step].
 inline void pack_inputs(const Product& product, int tile) {
   const Range rows = Range{0, product.rows}.part(tile, product.tile_rows);
   if (product.matrix->has_integers()) return round_inputs(product, rows);
@@ -75,7 +92,8 @@ inline void pack_inputs(const Product& product, int tile) {
   const int inputs = product.matrix->inputs;
   const int steps = product.matrix->steps();
   float* const packed = product.packed_in + int64_t{rows.begin} * steps;
-  const float* in[kMaxTileRows];
+  const bool together = height == 1 || fits_matrix_unit(*product.matrix);
+  const float* in[kMostTileRows];
   for (int row = 0; row < height; ++row) in[row] = product.in_row(rows.begin + row);
   with_format(*product.matrix, [&]<typename Format>(Format) {
     for (int step = 0; step < steps; step += kLanes) {
@@ -83,11 +101,11 @@ inline void pack_inputs(const Product& product, int tile) {
       const int count = std::min(kLanes, steps - step);
       for (int64_t row = 0; row < height; ++row) {
         const Vec words = Format::inputs(in[row] + input, inputs - input);
-        float* const to = packed + step * height + row;
-        if (height == 1) {
-          store_up_to(to, count, words);
+        float* const to = packed + step * height;
+        if (together) {
+          store_up_to(to + row * kLanes, count, words);
         } else {
-          for (int lane = 0; lane < count; ++lane) to[lane * height] = words[lane];
+          for (int lane = 0; lane < count; ++lane) to[lane * height + row] = words[lane];
         }
       }
     }
@@ -238,10 +256,17 @@ inline void multiply_floats(const Product& product, Range rows, Range panels, fl
   });
 }
 
+inline void find_sums(const Product& product, Range rows, Range panels, float* sums, int64_t stride) {
+#ifdef __AMX_BF16__
+  if (tmul::multiply(product, rows, panels, sums, stride)) return;
+#endif
+  (product.matrix->quantized() ? multiply_quantized : multiply_floats)(product, rows, panels, sums, stride);
+}
+
 inline void multiply(const Product& product, Range rows, Range panels, float* sums) {
   const PackedMatrix& matrix = *product.matrix;
   const int64_t stride = int64_t{panels.size()} * kPanelWidth;
-  (matrix.quantized() ? multiply_quantized : multiply_floats)(product, rows, panels, sums, stride);
+  find_sums(product, rows, panels, sums, stride);
   const int per_panel = matrix.outputs_per_panel();
   const Range outputs = Range{panels.begin * per_panel, panels.end * per_panel}.within({0, matrix.outputs});
   for (int row = rows.begin; row < rows.end; ++row, sums += stride) {
