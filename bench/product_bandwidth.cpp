@@ -1,7 +1,8 @@
-// Times the Llama-3.1-8B shape's 128 projections alone on the GPU, with 4-bit weights in groups of 128.
+// Times 128 projections of the Llama 8B and 70B shapes alone on the GPU, with 4-bit weights in groups of 128.
 //   bench-products [ROWS...]
 #include <fmt/core.h>
 
+#include <array>
 #include <chrono>
 #include <exception>
 #include <string>
@@ -13,24 +14,30 @@ namespace lanner {
 namespace {
 
 constexpr int kLayers = 32;
-constexpr int kHidden = 4096;
-constexpr int kQkv = 6144;
-constexpr int kFfn = 14336;
 constexpr int kVocab = 64;
 constexpr int kMaxRows = 512;
 constexpr int kSteps = 50;
 
+struct Shape {
+  const char* name;
+  int hidden;
+  int qkv;
+  int ffn;
+};
+constexpr std::array<Shape, 2> kShapes{{{"8B", 4096, 6144, 14336}, {"70B", 8192, 10240, 28672}}};
+
 // Every product but `down` reads the embedding, so that values stay finite without norms.
-Program projections() {
+Program projections(const Shape& shape) {
   ProgramBuilder b;
-  const Projection table = b.projection({whole("table", kVocab)}, kHidden);
+  const Projection table = b.projection({whole("table", kVocab)}, shape.hidden);
   const BufferId in = b.embed(table.weight);
   const BufferId residual = b.embed(table.weight);
   for (int layer = 0; layer < kLayers; ++layer) {
-    b.linear(in, b.projection({whole("qkv", kQkv)}, kHidden));
-    b.add_linear(residual, in, b.projection({whole("o", kHidden)}, kHidden));
-    const BufferId gated = b.linear(in, b.gated_projection(whole("gate", kFfn), whole("up", kFfn), kHidden));
-    b.add_linear(residual, gated, b.projection({whole("down", kHidden)}, kFfn));
+    b.linear(in, b.projection({whole("qkv", shape.qkv)}, shape.hidden));
+    b.add_linear(residual, in, b.projection({whole("o", shape.hidden)}, shape.hidden));
+    const BufferId gated =
+        b.linear(in, b.gated_projection(whole("gate", shape.ffn), whole("up", shape.ffn), shape.hidden));
+    b.add_linear(residual, gated, b.projection({whole("down", shape.hidden)}, shape.ffn));
   }
   const BufferId selected = b.select_sampled(residual);
   Program program = std::move(b).finish(selected, table);
@@ -63,15 +70,16 @@ double seconds_per_step(Backend& backend, int rows) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / kSteps;
 }
 
-void run(const std::vector<std::string>& row_counts) {
-  const Program program = projections();
+void run(const Shape& shape, const std::vector<std::string>& row_counts) {
+  const Program program = projections(shape);
   const StepLimits limits{kMaxRows, kMaxRows, kMaxRows, 32, 32};
   const std::unique_ptr<Backend> backend = make_cuda_backend({});
   const auto bytes = static_cast<double>(backend->measure(program, limits).weight_bytes);
   backend->load(program, limits, kMaxRows, *random_weights());
   for (const std::string& rows : row_counts) {
     const double seconds = seconds_per_step(*backend, std::clamp(std::stoi(rows), 1, kMaxRows));
-    fmt::print("{:>4} rows  {:6.2f} ms  {:.2f} TB/s\n", rows, seconds * 1e3, bytes / seconds / 1e12);
+    fmt::print("{:>3} {:>4} rows  {:6.2f} ms  {:.2f} TB/s\n", shape.name, rows, seconds * 1e3,
+               bytes / seconds / 1e12);
   }
 }
 
@@ -81,7 +89,9 @@ void run(const std::vector<std::string>& row_counts) {
 int main(int argc, char** argv) {
   using Counts = std::vector<std::string>;
   try {
-    lanner::run(argc > 1 ? Counts(argv + 1, argv + argc) : Counts{"1", "4", "8", "16", "32", "64", "256"});
+    const Counts counts =
+        argc > 1 ? Counts(argv + 1, argv + argc) : Counts{"1", "4", "8", "16", "32", "64", "256"};
+    for (const lanner::Shape& shape : lanner::kShapes) lanner::run(shape, counts);
   } catch (const std::exception& error) {
     fmt::print(stderr, "{}\n", error.what());
     return 1;

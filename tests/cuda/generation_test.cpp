@@ -4,10 +4,13 @@
 #include <gmock/gmock.h>
 
 #include <random>
+#include <set>
 
+#include "backend/cuda/few_rows_plan.h"
 #include "backend/cuda/product_call.h"
 #include "backend/cuda/streamed_plan.h"
 #include "backend/cuda/tile_plan.h"
+#include "cuda/product_shapes.h"
 
 namespace lanner::cuda {
 namespace {
@@ -120,6 +123,44 @@ TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
     ASSERT_LE(plan->blocks, ceil_div(product.weight_rows(), 2 * kSetRows));
   }
   EXPECT_GT(planned, 500);
+}
+
+TEST(Hopper, FewRowsOfFourBitsFitTheirSharedMemoryAndGiveEachSliceItsOwnStages) {
+  int planned = 0;
+  for (const Product& product : varied_products()) {
+    for (const int rows : {2, 8, 13, 32, 33}) {
+      SCOPED_TRACE(testing::Message() << rows << " x " << product.inputs << " to " << product.weight_rows());
+      const std::optional<FewRowsPlan> plan = plan_few_rows(product, rows, kHopper);
+      ASSERT_EQ(route_of(product, rows, kHopper) == Route::kFewRows, plan.has_value());
+      if (!plan) continue;
+      ++planned;
+      ASSERT_TRUE(product.packed.coding == Coding::kInt4 && rows <= plan->rows && plan->rows <= kMostFewRows);
+      ASSERT_LE(plan->splits, ceil_div(product.inputs, kFewRowsStageColumns));
+      for (const int stages : {plan->weight_stages, plan->input_stages}) {
+        ASSERT_GE(stages, 2 * plan->slices());
+        ASSERT_EQ(stages % plan->slices(), 0);
+      }
+      const FewRowsLayout layout(product, *plan);
+      ASSERT_LE(layout.shared_bytes, kHopperSharedBytes);
+      ASSERT_LE(plan->slices() * plan->weight_rows * plan->rows * int{sizeof(float)}, layout.mail_at);
+    }
+  }
+  EXPECT_GT(planned, 500);
+}
+
+TEST(Hopper, TheShapesThatTestFewRowsTakeEachKindOfBlock) {
+  std::set<std::pair<int, int>> kinds;
+  for (const auto& [inputs, outputs, epilogue] : kFewRowsShapes) {
+    const Product product{.inputs = inputs,
+                          .outputs = outputs,
+                          .epilogue = epilogue,
+                          .packed = {.coding = Coding::kInt4, .groups = inputs / 128, .group_shift = 7}};
+    for (const int rows : {8, 16, 32}) {
+      if (const auto plan = plan_few_rows(product, rows, kHopper))
+        kinds.emplace(plan->weight_rows, plan->splits);
+    }
+  }
+  EXPECT_EQ(kinds.size(), 2 * kFewRowsWarpgroups) << testing::PrintToString(kinds);
 }
 
 TEST(ForcedGeneration, MakesANewGpuActAsAnOldOne) {

@@ -7,6 +7,7 @@
 #include "backend/cuda/cuda_backend.h"
 #include "base/error.h"
 #include "cuda/decoder.h"
+#include "cuda/product_shapes.h"
 
 namespace lanner {
 namespace {
@@ -36,12 +37,6 @@ std::vector<int32_t> token_run(int count) {
   return tokens;
 }
 
-struct Shape {
-  int inputs = 0;
-  int outputs = 0;
-  op::Epilogue epilogue = op::Epilogue::kStore;
-};
-
 struct Setting {
   WeightFormat format;  // a group size of 0 stands for whole rows
   int capability = 90;
@@ -54,6 +49,7 @@ constexpr double kInt8Error = 0.004;
 const std::vector<Setting> kSettings{{{kInt4, 128, true}},
                                      {{kInt4, 128, true}, 80},
                                      {{kInt4, 32}},
+                                     {{kInt4, 64, true}},
                                      {{kInt4, 0, true}},
                                      {{kInt8, 64, true}},
                                      {{kInt8, 0, false, true}, 80, kInt8Error},
@@ -117,13 +113,14 @@ std::vector<std::vector<float>> multiply(Backend& backend, const Shape& shape, c
   return outputs;
 }
 
-void expect_equal_to_dense_twins(DType dtype, const Shape& shape, const std::vector<int>& row_counts) {
+void expect_equal_to_dense_twins(DType dtype, const Shape& shape, const std::vector<int>& row_counts,
+                                 std::optional<Coding> only = {}) {
   const BackendOptions options{.dtype = dtype, .graphs = false};
   WeightFormat twin_format;
   std::vector<std::vector<float>> expected;
   for (auto [format, capability, input_error] : kSettings) {
     if (format.group_size == 0) format.group_size = shape.inputs;
-    if (shape.inputs % format.group_size != 0) continue;
+    if (shape.inputs % format.group_size != 0 || format.coding != only.value_or(format.coding)) continue;
     SCOPED_TRACE(fmt::format("{} to {}, coding {}, groups of {}, capability {}", shape.inputs, shape.outputs,
                              static_cast<int>(format.coding), format.group_size, capability));
     if (std::exchange(twin_format, format) != format)
@@ -156,6 +153,11 @@ TEST_P(CudaQuantized, RealShapesEqualTheirDenseTwins) {
        {Shape{4096, 6144}, {14336, 4096, op::Epilogue::kAdd}, {2048, 5632, op::Epilogue::kSiluGate}}) {
     expect_equal_to_dense_twins(GetParam(), shape, {1, 13, 32, 64, 250, 520});
   }
+}
+
+TEST_P(CudaQuantized, FewRowsEqualTheirDenseTwinsInEachKindOfBlock) {
+  for (const Shape& shape : kFewRowsShapes)
+    expect_equal_to_dense_twins(GetParam(), shape, {2, 8, 16, 24, 32}, kInt4);
 }
 
 TEST_P(CudaQuantized, AwkwardShapesEqualTheirDenseTwins) {

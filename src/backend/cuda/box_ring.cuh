@@ -24,9 +24,11 @@ class BoxRing {
   }
 
   __device__ int stage() const { return stage_; }
-  __device__ void advance() {
-    if (++stage_ < stages_) return;
-    stage_ = 0;
+  // A reader that skips stages must meet the same ones in every round, or it could mistake their phase.
+  __device__ void advance(int count = 1) {
+    stage_ += count;
+    if (stage_ < stages_) return;
+    stage_ -= stages_;
     phase_ ^= 1;
   }
 
@@ -41,6 +43,21 @@ class BoxRing {
         "[%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
         "l"(&map), "r"(corner.x), "r"(corner.y), "r"(corner.z), "r"(corner.w), "r"(filled()),
         "l"(cache_policy(read_once))
+        : "memory");
+  }
+
+  // Fills part of the stage in another block of the cluster, which has claimed it. `to` is an address in this
+  // block's own layout.
+  __device__ void send(int block, uint32_t to, const float (&values)[4]) const {
+    asm volatile(
+        "{\n"
+        ".reg .b32 to, filled;\n"
+        "mapa.shared::cluster.u32 to, %0, %2;\n"
+        "mapa.shared::cluster.u32 filled, %1, %2;\n"
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, "
+        "[filled];\n"
+        "}" ::"r"(to),
+        "r"(filled()), "r"(block), "f"(values[0]), "f"(values[1]), "f"(values[2]), "f"(values[3])
         : "memory");
   }
 
@@ -97,6 +114,12 @@ class BoxRing {
   int stage_ = 0;
   uint32_t phase_ = 0;
 };
+
+// A cluster's blocks start together. All of a block's threads arrive, once its rings are set up.
+__device__ inline void arrive_in_cluster() {
+  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+}
+__device__ inline void await_cluster() { asm volatile("barrier.cluster.wait.aligned;" ::: "memory"); }
 
 __device__ inline void prefetch_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");

@@ -1,5 +1,6 @@
-// Turns codes into pairs of 16-bit numbers without conversion instructions. An integer goes into the
-// mantissa of a power of two, which a subtraction takes off again. FP8 and FP4 bits move to their places in
+// Turns codes into pairs of 16-bit numbers without conversion instructions. A byte goes into the
+// mantissa of a power of two, which a subtraction takes off again. Four bits are read as a subnormal number,
+// which one multiply-add enlarges and centres. FP8 and FP4 bits move to their places in
 // the wider type, and a multiplication makes up for the exponent's other bias.
 #pragma once
 
@@ -60,12 +61,23 @@ struct WeightDecoder {
     }
   }
 
+  // One of a word's pairs of 4-bit codes, less their zero: exact, but too small by exponent_gap(). Subnormals
+  // and the least exponent above them are evenly spaced, so a byte's high half needs no shift.
+  __device__ static Pair<T> centred_nibbles(uint32_t word, int index, uint32_t terms) {
+    const bool high = index % 2 == 1;
+    // 2^15 or 2^127, and a sixteenth of that.
+    const uint32_t factor = kHalf ? (high ? 0x68006800 : 0x78007800) : (high ? 0x7D007D00 : 0x7F007F00);
+    const T addend = as_pair<T>(terms).y;
+    return __hfma2(as_pair<T>(word >> index / 2 * 8 & (high ? 0x00F000F0 : 0x000F000F)), as_pair<T>(factor),
+                   Pair<T>(addend, addend));
+  }
+
   // One of a word's pairs of neighbouring columns, times the group's scale.
   __device__ uint32_t pair(uint32_t word, int index, uint32_t terms) const {
     const Pair<T> zero(as_pair<T>(terms).y, as_pair<T>(terms).y);
     Pair<T> codes;
     if constexpr (kCoding == Coding::kInt4) {
-      codes = __hsub2(biased_integers<T>(word >> 4 * index, 0xF), zero);
+      codes = centred_nibbles(word, index, terms);
     } else if constexpr (kCoding == Coding::kFp4) {
       const uint32_t bits = word >> 4 * index;
       codes = as_pair<T>(mask_and_set(bits << 12, 0x80008000, (bits & 0x00070007) << (kHalf ? 9 : 6)));

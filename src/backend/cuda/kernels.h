@@ -4,6 +4,7 @@
 
 #include <cstdint>
 
+#include "backend/cuda/few_rows_plan.h"
 #include "backend/cuda/page_layout.h"
 #include "backend/cuda/product.h"
 #include "backend/cuda/runtime.h"
@@ -110,6 +111,7 @@ void attend_prefill_streamed(const Queue& queue, int tiles, const AttentionArgum
 // If `norm` has a scale, the product's input is its output, and is computed here.
 void multiply_single_row(const Queue& queue, const Product& product, const SingleRowPlan& plan,
                          const NormArguments& norm);
+void multiply_few_rows(const Queue& queue, int rows, const Product& product, const FewRowsPlan& plan);
 // `partials` has room for [split][row][weight row], if there are several splits. The next kernel starts only
 // once the input is whole.
 void multiply_streamed(const Queue& queue, int rows, const Product& product, const Streaming& plan,

@@ -22,6 +22,8 @@ void Multiplier::run(const Queue& queue, const Product& product, int rows, std::
   } else if (route == Route::kStreamed) {
     multiply_streamed(queue, rows, product, plan_streaming(product, rows, processor_),
                       reinterpret_cast<float*>(scratch));
+  } else if (route == Route::kFewRows) {
+    multiply_few_rows(queue, rows, product, plan_few_rows(product, rows, processor_).value());
   } else if (route == Route::kSingleRow) {
     multiply_single_row(queue, product, plan_single_row(product, processor_).value(), {});
   } else if (route == Route::kTiled) {

@@ -73,14 +73,17 @@ float row_scale(std::span<const float> scales) {
   return std::ldexp(1.0F, exponent);
 }
 
-// What codes.cuh leaves for the terms to undo: a factor on FP8 and FP4 codes, and an addend on integers.
+// What codes.cuh leaves for the terms to undo: a factor on all codes but bytes.
 float exponent_gap(Coding coding, DType dtype) {
+  if (coding == Coding::kInt4) return dtype == DType::kFloat16 ? 0x1p9F : 0x1p6F;
   if (coding == Coding::kFp8) return dtype == DType::kFloat16 ? 0x1p8F : 0x1p120F;
   if (coding == Coding::kFp4) return dtype == DType::kFloat16 ? 0x1p14F : 0x1p126F;
   return coding == Coding::kFp8E5M2 && dtype == DType::kBFloat16 ? 0x1p112F : 1;
 }
-int code_addend(Coding coding, DType dtype) {
-  return dtype == DType::kFloat16 ? 1024 : coding == Coding::kInt4 ? 128 : -128;
+// It is added to 4-bit codes, and subtracted from bytes, which have a bias of their own.
+float zero_term(Coding coding, DType dtype, int zero) {
+  if (coding == Coding::kInt4) return static_cast<float>(-zero) / exponent_gap(coding, dtype);
+  return static_cast<float>(zero + (dtype == DType::kFloat16 ? 1024 : -128));
 }
 
 }  // namespace
@@ -120,7 +123,6 @@ void pack_rows(const QuantizedRows& rows, const WeightFormat& format, DType dtyp
   auto* block_scales = reinterpret_cast<float*>(out + layout.block_scales);
   const auto narrow = dtype == DType::kFloat16 ? float_to_fp16 : float_to_bf16;
   const float gap = exponent_gap(format.coding, dtype);
-  const int addend = code_addend(format.coding, dtype);
   for (int row = 0; row < std::ssize(rows.codes) / layout.row_bytes; ++row) {
     const size_t first = static_cast<size_t>(row) * layout.groups;
     const auto scales = std::span(rows.scales).subspan(first, layout.groups);
@@ -131,7 +133,7 @@ void pack_rows(const QuantizedRows& rows, const WeightFormat& format, DType dtyp
       const int zero = format.has_zeros ? rows.zeros[first + group] : format.middle_code();
       const float scale = layout.groups == 1 ? 1 : scales[group] / row_scales[row];
       terms[group_terms_index(row, group, layout.groups)] = {narrow(scale * gap),
-                                                             narrow(static_cast<float>(zero + addend))};
+                                                             narrow(zero_term(format.coding, dtype, zero))};
       if (layout.block_scales != 0) block_scales[group * layout.rows + row] = scales[group];
     }
   }

@@ -46,6 +46,7 @@ struct Grid {
   int threads = 0;
   int shared_bytes = 0;
   int shared_limit = 0;  // for a kernel with several sizes, which also shares a multiprocessor with the next
+  int cluster = 1;       // blocks, from compute capability 9.0
 };
 
 template <typename Arguments>
@@ -62,16 +63,18 @@ void launch(const Queue& queue, void (*kernel)(Arguments), Grid grid, const Argu
                                cudaSharedmemCarveoutMaxShared),
           "reserving shared memory");
   }
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = 1;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   cudaLaunchConfig_t config{};
   config.gridDim = dim3(static_cast<unsigned>(grid.blocks));
   config.blockDim = dim3(grid.threads);
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = queue.stream;
-  config.attrs = &overlap;
-  config.numAttrs = queue.overlap ? 1 : 0;
+  config.attrs = &attributes[queue.overlap ? 0 : 1];
+  config.numAttrs = (queue.overlap ? 1 : 0) + (grid.cluster > 1 ? 1 : 0);
   check(cudaLaunchKernelEx(&config, kernel, arguments), "launching a kernel");
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backend/cuda/few_rows_plan.h"
 #include "backend/cuda/regions.h"
 #include "backend/cuda/step_input.h"
 #include "backend/cuda/streamed_plan.h"
@@ -17,6 +18,7 @@ Route route_of(const Product& product, int rows, const Processor& processor) {
   if (processor.streams) {
     if (processor.deterministic) return Route::kStreamed;
     if (rows == 1 && plan_single_row(product, processor)) return Route::kSingleRow;
+    if (plan_few_rows(product, rows, processor)) return Route::kFewRows;
     if (is_packed(product) && route_packed(rows, product.bytes) != Route::kBytes) return Route::kStreamed;
   }
   if (processor.deterministic) return Route::kTiled;

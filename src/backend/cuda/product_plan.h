@@ -32,6 +32,7 @@ enum class Route : uint8_t {
   kThin,       // packed_thin.cu
   kTiled,      // packed_tiled.cu
   kSingleRow,  // single_row_product.cu
+  kFewRows,    // few_rows_product.cu
   kStreamed,   // streamed_product.cu
   kUnpacked,   // the whole matrix to 16 bits, then cuBLASLt
   kBytes,      // the inputs to 8 bits, then cuBLASLt

@@ -169,6 +169,12 @@ struct SingleRowBlock {
     }
   }
 
+  // One barrier orders the sums. Without a second, racecheck reports their first loads all the same.
+  __device__ static void await_all_sums() {
+    sync_threads(2, kThreads);
+    sync_threads(3, kThreads);
+  }
+
   // The copying warp does it, since it has time to fetch the scales and the residual first.
   template <typename Out>
   __device__ void write() const {
@@ -188,7 +194,7 @@ struct SingleRowBlock {
       });
     };
     await_previous_kernel();
-    write_own(lane_index() * kQuad, [] { sync_threads(2, kThreads); });
+    write_own(lane_index() * kQuad, await_all_sums);
     for (int index = (kWarpSize + lane_index()) * kQuad; index < end; index += kWarpSize * kQuad)
       write_own(index, [] {});
   }
@@ -205,7 +211,7 @@ struct SingleRowBlock {
       hold_input();
       sync_threads(1, kMultipliers);
       multiply();
-      sync_threads(2, kThreads);
+      await_all_sums();
     } else {
       if (lane_index() == 0) stream_weights();
       __syncwarp();

@@ -13,12 +13,6 @@ constexpr int kKiB = 1024;
 constexpr int kFloatBytes = sizeof(float);
 constexpr int kMostStages = 12;
 
-// The groups that a stage's columns touch.
-int stage_groups(const Product& product, int columns) {
-  if (product.packed.coding == Coding::kFloat) return 0;
-  return std::max(columns >> product.packed.group_shift, 1);
-}
-
 int input_stage_bytes(Coding coding, int rows) {
   return input_stage_batches(coding, rows) * rows * kBatchColumns * kElementBytes;
 }
@@ -71,6 +65,11 @@ Streaming with_stages(Coding coding, Streaming plan) {
 }
 
 }  // namespace
+
+int stage_groups(const Product& product, int columns) {
+  if (product.packed.coding == Coding::kFloat) return 0;
+  return std::max(columns >> product.packed.group_shift, 1);
+}
 
 std::optional<SingleRowPlan> plan_single_row(const Product& product, const Processor& processor) {
   constexpr int kMostBlockTiles = 32;

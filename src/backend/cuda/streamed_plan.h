@@ -11,6 +11,9 @@ namespace lanner::cuda {
 // A BoxRing's, for each stage.
 constexpr int kStageBarrierBytes = 16;
 
+// The groups that a stage's columns touch.
+int stage_groups(const Product& product, int columns);
+
 // single_row_product.cu. A stage has 16 rows of codes, then their terms.
 constexpr int kThinTileRows = 2 * kSetRows;
 constexpr int kSingleRowWarps = 16;

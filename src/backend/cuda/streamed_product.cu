@@ -351,16 +351,13 @@ auto pick_kernel(const Queue& queue, int rows) -> void (*)(Arguments) {
 
 void multiply_streamed(const Queue& queue, int rows, const Product& p, const Streaming& plan,
                        float* partials) {
-  Arguments a{
-      .codes = map_codes(p, plan.weight_rows, kStreamedRowBytes),
-      .inputs = map_tensor(
-          p.in, kElementBytes,
-          {Axis{p.inputs, kBatchColumns}, {rows, std::min(rows, plan.rows), p.inputs * kElementBytes}}, true),
-      .product = p,
-      .rows = rows,
-      .plan = plan,
-      .layout = {p, plan},
-      .partials = partials};
+  Arguments a{.codes = map_codes(p, plan.weight_rows, kStreamedRowBytes),
+              .inputs = map_inputs(p, rows, std::min(rows, plan.rows)),
+              .product = p,
+              .rows = rows,
+              .plan = plan,
+              .layout = {p, plan},
+              .partials = partials};
   auto kernel = pick_kernel<Coding::kFloat>(queue, plan.rows);
   if (p.packed.coding != Coding::kFloat) {
     a.terms = map_terms(p, plan.weight_rows, a.layout.groups);

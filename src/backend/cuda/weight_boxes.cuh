@@ -1,8 +1,9 @@
-// A product's weight, as boxes for the copy engine. A box has some columns of several sets of rows. In those
-// of a gated product, sets of gates and of their values take turns.
+// A product's operands, as boxes for the copy engine. A box of weights has some columns of several sets of
+// rows. In those of a gated product, sets of gates and of their values take turns.
 #pragma once
 
-#include "backend/cuda/product.h"
+#include "backend/cuda/page_layout.h"
+#include "backend/cuda/streamed_plan.h"
 #include "backend/cuda/tensor_map.h"
 
 namespace lanner::cuda {
@@ -34,6 +35,12 @@ inline CUtensorMap map_codes(const Product& p, int box_rows, int box_bytes) {
 inline CUtensorMap map_terms(const Product& p, int box_rows, int box_groups) {
   return map_sets(p, p.packed.terms, box_rows, 1, p.packed.groups * kSetGroupBytes,
                   box_groups * kSetGroupBytes, false);
+}
+
+// A box is [row][column] of the input, swizzled.
+inline CUtensorMap map_inputs(const Product& p, int rows, int box_rows) {
+  return map_tensor(p.in, kElementBytes,
+                    {Axis{p.inputs, kBatchColumns}, {rows, box_rows, p.inputs * kElementBytes}}, true);
 }
 
 // `set` counts outputs, by eights.
