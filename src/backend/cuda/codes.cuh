@@ -67,9 +67,13 @@ struct WeightDecoder {
     const bool high = index % 2 == 1;
     // 2^15 or 2^127, and a sixteenth of that.
     const uint32_t factor = kHalf ? (high ? 0x68006800 : 0x78007800) : (high ? 0x7D007D00 : 0x7F007F00);
-    const T addend = as_pair<T>(terms).y;
-    return __hfma2(as_pair<T>(word >> index / 2 * 8 & (high ? 0x00F000F0 : 0x000F000F)), as_pair<T>(factor),
-                   Pair<T>(addend, addend));
+    const Pair<T> codes = as_pair<T>(word >> index / 2 * 8 & (high ? 0x00F000F0 : 0x000F000F));
+    const Pair<T> addend(as_pair<T>(terms).y, as_pair<T>(terms).y);
+    if constexpr (kHalf || kGeneration >= 80) {
+      return __hfma2(codes, as_pair<T>(factor), addend);
+    } else {
+      return __hadd2(__hmul2(codes, as_pair<T>(factor)), addend);  // it has no multiply-add for bf16
+    }
   }
 
   // One of a word's pairs of neighbouring columns, times the group's scale.

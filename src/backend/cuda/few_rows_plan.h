@@ -41,7 +41,7 @@ struct FewRowsLayout {
   FewRowsLayout(const Product& product, const FewRowsPlan& plan);
 };
 
-// Nothing unless the codes have 4 bits, and the kernel suits the product better than streamed_product.cu.
+// Nothing unless the codes are int4, and the kernel suits the product better than streamed_product.cu.
 std::optional<FewRowsPlan> plan_few_rows(const Product& product, int rows, const Processor& processor);
 
 }  // namespace lanner::cuda

@@ -21,7 +21,7 @@ LANNER_HOST_DEVICE constexpr int chunk_columns(Coding coding) {
   return coding == Coding::kFloat ? 8 : coding == Coding::kInt4 || coding == Coding::kFp4 ? 32 : 16;
 }
 
-// As the kernels use them, in the back end's type. See codes.cuh.
+// In the back end's type, and adjusted to undo what decoding does to the codes. See codes.cuh.
 struct GroupTerms {
   uint16_t scale;
   uint16_t zero;

@@ -1,6 +1,6 @@
 #pragma once
 
-// Products with quantized weights, which are widened only in registers.
+// Products with quantized weights, which vectors widen in registers.
 //
 // For each block of 32 or 128 inputs, an output sums codes times inputs: exactly, for integers, whose
 // inputs are rounded to int8 with a scale for each block. Scaled, these sums join one chain in order, and at
