@@ -101,7 +101,8 @@ TEST_P(CpuQuantized, ProductsOfExactInputsLoseOnlyFloatRounding) {
                                                               {kFp8E5M2, 32},
                                                               {kFp4, 32}}) {
     SCOPED_TRACE(fmt::format("coding {}, groups of {}", static_cast<int>(format.coding), format.group_size));
-    const bool long_blocks = format.coding == kInt4 && format.group_size % 128 == 0;
+    const bool long_blocks =
+        GetParam().name.starts_with("amx") && format.coding == kInt4 && format.group_size % 128 == 0;
     const std::vector<float> inputs = exact_inputs(kInputs, long_blocks ? 128 : 32);
     const Program program = product_program(format);
     const std::vector<float> weights =
