@@ -99,7 +99,8 @@ TEST(Hopper, StreamedProductsFitTheirSharedMemoryAndScratch) {
       SCOPED_TRACE(testing::Message() << rows << " x " << product.inputs << " to " << product.weight_rows());
       const Streaming plan = plan_streaming(product, rows, kHopper);
       ASSERT_LE(StreamedLayout(product, plan).shared_bytes, kHopperSharedBytes);
-      ASSERT_GE(std::min(plan.weight_stages, plan.input_stages), 2);
+      ASSERT_GE(std::min(plan.depths.weight_stages, plan.depths.input_stages), 2);
+      ASSERT_TRUE(plan.depths.flying_stages >= 1 && plan.depths.flying_stages <= plan.depths.weight_stages);
       ASSERT_LE(plan.splits, ceil_div(product.inputs, streamed_stage_columns(product.packed.coding)));
       const int64_t partial_bytes = int64_t{sizeof(float)} * plan.splits * rows * product.weight_rows();
       ASSERT_TRUE(plan.splits == 1 || partial_bytes <= product_scratch_bytes(product, rows, kHopper));
@@ -136,13 +137,21 @@ TEST(Hopper, FewRowsOfFourBitsFitTheirSharedMemoryAndGiveEachSliceItsOwnStages) 
       ++planned;
       ASSERT_TRUE(product.packed.coding == Coding::kInt4 && rows <= plan->rows && plan->rows <= kMostFewRows);
       ASSERT_LE(plan->splits, ceil_div(product.inputs, kFewRowsStageColumns));
-      for (const int stages : {plan->weight_stages, plan->input_stages}) {
+      for (const int stages : {plan->depths.weight_stages, plan->depths.input_stages}) {
         ASSERT_GE(stages, 2 * plan->slices());
         ASSERT_EQ(stages % plan->slices(), 0);
       }
       const FewRowsLayout layout(product, *plan);
       ASSERT_LE(layout.shared_bytes, kHopperSharedBytes);
-      ASSERT_LE(plan->slices() * plan->weight_rows * plan->rows * int{sizeof(float)}, layout.mail_at);
+      ASSERT_TRUE(plan->depths.flying_stages >= 1 &&
+                  plan->depths.flying_stages <= plan->depths.weight_stages);
+      // The last block has some of the weights, and none are left.
+      const int short_blocks = (plan->blocks(product) - plan->tall_blocks) / plan->splits;
+      const int spare_rows = plan->tall_blocks * plan->weight_rows + short_blocks * plan->short_weight_rows -
+                             product.weight_rows();
+      ASSERT_TRUE(spare_rows >= 0 && spare_rows < plan->short_weight_rows);
+      ASSERT_LE(plan->short_weight_rows, plan->weight_rows);
+      ASSERT_TRUE(plan->short_weight_rows == plan->weight_rows || plan->slices() * plan->splits == 1);
     }
   }
   EXPECT_GT(planned, 500);
@@ -150,17 +159,21 @@ TEST(Hopper, FewRowsOfFourBitsFitTheirSharedMemoryAndGiveEachSliceItsOwnStages) 
 
 TEST(Hopper, TheShapesThatTestFewRowsTakeEachKindOfBlock) {
   std::set<std::pair<int, int>> kinds;
+  std::set<int> short_rows;
   for (const auto& [inputs, outputs, epilogue] : kFewRowsShapes) {
     const Product product{.inputs = inputs,
                           .outputs = outputs,
                           .epilogue = epilogue,
                           .packed = {.coding = Coding::kInt4, .groups = inputs / 128, .group_shift = 7}};
     for (const int rows : {8, 16, 32}) {
-      if (const auto plan = plan_few_rows(product, rows, kHopper))
-        kinds.emplace(plan->weight_rows, plan->splits);
+      const auto plan = plan_few_rows(product, rows, kHopper);
+      if (!plan) continue;
+      kinds.emplace(plan->weight_rows, plan->splits);
+      if (plan->short_weight_rows < plan->weight_rows) short_rows.insert(plan->short_weight_rows);
     }
   }
   EXPECT_EQ(kinds.size(), 2 * kFewRowsWarpgroups) << testing::PrintToString(kinds);
+  EXPECT_EQ(short_rows, (std::set{128, 192}));
 }
 
 TEST(ForcedGeneration, MakesANewGpuActAsAnOldOne) {

@@ -14,14 +14,17 @@ struct Shape {
 
 // On an H100, few_rows_product.cu takes these in blocks of each height, whole and split. Some end within a
 // block or a stage, and some go round the rings more than once.
-constexpr std::array<Shape, 9> kFewRowsShapes{{{768, 8448},
-                                               {7296, 2056, op::Epilogue::kAdd},
-                                               {2048, 1024, op::Epilogue::kSiluGate},
-                                               {512, 8192, op::Epilogue::kSiluGate},
-                                               {4096, 7168},
-                                               {384, 24568, op::Epilogue::kAdd},
-                                               {2560, 6136, op::Epilogue::kSiluGate},
-                                               {1280, 14344, op::Epilogue::kSiluGate},
-                                               {2432, 12808, op::Epilogue::kAdd}}};
+constexpr std::array<Shape, 12> kFewRowsShapes{{{768, 8448},
+                                                {7296, 2056, op::Epilogue::kAdd},
+                                                {2048, 1024, op::Epilogue::kSiluGate},
+                                                {512, 8192, op::Epilogue::kSiluGate},
+                                                {4096, 7168},
+                                                {384, 24568, op::Epilogue::kAdd},
+                                                {2560, 6136, op::Epilogue::kSiluGate},
+                                                {1280, 14344, op::Epilogue::kSiluGate},
+                                                {2432, 12808, op::Epilogue::kAdd},
+                                                {256, 58008, op::Epilogue::kAdd},
+                                                {256, 20008, op::Epilogue::kSiluGate},
+                                                {128, 32008, op::Epilogue::kSiluGate}}};
 
 }  // namespace lanner

@@ -58,6 +58,12 @@ __device__ void attend_split(const AttentionArguments& a, const Assignment& work
     }
     commit_copies();
   };
+  // The first blocks start early, and then need not wait for memory.
+  for (int turn = 0, key = first_key; turn < L::kStages && key < split.end_key; ++turn, key += kKeyStride)
+    reader.prefetch_run(key, kKeys);
+  // A product's first weights then arrive before the keys are read. Right after the wait, they would delay
+  // them.
+  release_next_kernel();
   await_previous_kernel();
 
   load_queries<kMmaRows, L::kThreads>(queries, a, work.heads, [&](int row) {
@@ -148,8 +154,6 @@ __global__ void __launch_bounds__((Layout<kWidth, kFormat>::kThreads))
   work.heads = min(a.kind.group_size() - first_in_group, kDecodeTileHeads);
 
   attend_split<T, kWidth, kFormat, kSinks>(a, work, shared);
-  // No sooner: a product that reads its weights meanwhile was measured to slow the step.
-  release_next_kernel();
   __syncthreads();
   merge_split<T, kWidth, kFormat>(a, work, reinterpret_cast<const float*>(shared));
 }

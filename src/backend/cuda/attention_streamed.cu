@@ -290,9 +290,9 @@ __global__ void __launch_bounds__(block_threads(kWidth), has_copier(kWidth) ? 1 
       a.attention);
   BoxRing ring(shared_address(shared) + barriers_at(kWidth), stage_count(kWidth));
   const int warps = ceil_div(work.rows, kGroupRows) * kWarpgroupWarps;
-  if (threadIdx.x == 0) ring.set_up(warps);
+  ring.set_up_together(warps);
   __syncthreads();
-  const int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  const int warp = warp_index();
   if (warp < kMultipliers / kWarpSize) {
     if constexpr (has_copier(kWidth)) trade_registers<true>();
     if (warp < warps) attend_rows<T, kWidth>(work, a.runs, ring, shared);

@@ -8,21 +8,35 @@
 
 namespace lanner::cuda {
 
+// The copy engine takes its operands from uniform registers. These two show the compiler that a whole warp
+// counts alike, and that one lane acts for it. It would otherwise loop over the lanes at each instruction.
+__device__ inline int warp_index() { return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0); }
+__device__ inline bool is_elected_lane() {
+  uint32_t elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, -1; selp.u32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected != 0;
+}
+
 // Each thread has its own, which holds its place in the ring.
 class BoxRing {
  public:
   __device__ BoxRing(uint32_t barriers, int stages) : barriers_(barriers), stages_(stages) {}
 
-  // One thread calls it, before the block synchronizes.
-  __device__ void set_up(int reading_warps) const {
-    for (int i = 0; i < 2 * stages_; ++i) {
-      asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barriers_ + 8 * i),
-                   "r"(i % 2 == 0 ? 1 : reading_warps)
-                   : "memory");
-    }
+  // One thread sets up each stage, before the block synchronizes.
+  __device__ void set_up_stage(int stage, int reading_warps) const {
+    asm volatile("mbarrier.init.shared.b64 [%0], 1;" ::"r"(filled(stage)) : "memory");
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(emptied(stage)), "r"(reading_warps) : "memory");
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
+  // All of the block's threads call it instead, since one would take long over all the stages.
+  __device__ void set_up_together(int reading_warps) const {
+#pragma unroll 1
+    for (int stage = warp_index(); stage < stages_; stage += blockDim.x / kWarpSize) {
+      if (is_elected_lane()) set_up_stage(stage, reading_warps);
+    }
+  }
 
+  __device__ int stages() const { return stages_; }
   __device__ int stage() const { return stage_; }
   // A reader that skips stages must meet the same ones in every round, or it could mistake their phase.
   __device__ void advance(int count = 1) {
@@ -35,6 +49,9 @@ class BoxRing {
   // The filling thread waits for the stage's readers, and then copies boxes of this many bytes in all.
   __device__ void claim(int bytes) const {
     await(emptied(stage_), phase_ ^ 1);
+    expect(bytes);
+  }
+  __device__ void expect(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled()), "r"(bytes) : "memory");
   }
   __device__ void copy_box(uint32_t to, const CUtensorMap& map, int4 corner, bool read_once = false) const {
@@ -61,8 +78,8 @@ class BoxRing {
         : "memory");
   }
 
-  // A whole warp calls these.
   __device__ void await_boxes() const { await(filled(), phase_); }
+  // A whole warp calls it.
   __device__ void release(int stage) const {
     __syncwarp();
     if (lane_index() == 0)
@@ -79,8 +96,9 @@ class BoxRing {
     }
     return policy;
   }
-  __device__ uint32_t filled() const { return barriers_ + stage_ * kStageBarrierBytes; }
-  __device__ uint32_t emptied(int stage) const { return barriers_ + stage * kStageBarrierBytes + 8; }
+  __device__ uint32_t filled(int stage) const { return barriers_ + stage * kStageBarrierBytes; }
+  __device__ uint32_t filled() const { return filled(stage_); }
+  __device__ uint32_t emptied(int stage) const { return filled(stage) + 8; }
 
   // Traps once it has seen the clock's high word change five times, which takes about 9 s; a pause of the
   // whole block counts once. So whatever may wait for the previous kernel awaits that first.

@@ -119,6 +119,16 @@ struct KvReader {
   int head;
   int end_key;
 
+  // A warp asks for a run's keys and values. It may do so before they are all written.
+  __device__ void prefetch_run(int key, int keys) const {
+    constexpr int kLineBytes = 128;
+    const PagePlace place = locate(pages, cache.page_tokens, key);
+    const std::byte* run = static_cast<const std::byte*>(cache.data) +
+                           cache.codes_at(place, head, lane_index() < 16 ? KvPart::kKeys : KvPart::kValues);
+    for (int at = lane_index() % 16 * kLineBytes; at < keys * cache.vector_bytes(); at += 16 * kLineBytes)
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(run + at));
+  }
+
   // `kThreads` consecutive threads start loading `kKeys` rows. `first_key` is a multiple of `kKeys`.
   template <int kKeys, int kThreads, int kWidth>
   __device__ void load(Tile<kWidth> tile, KvPart part, int first_key) const {

@@ -16,43 +16,56 @@ int block_stages(const Product& product, const FewRowsPlan& plan) {
   return ceil_div(ceil_div(product.inputs, kFewRowsStageColumns), plan.splits);
 }
 
-// The constants are fitted to an H200's timings of 26 matrices, from models of 0.5B to 70B.
+// The constants are fitted to timings of 24 matrices, from models of 0.6B to 70B.
 double estimate_microseconds(const Product& product, const FewRowsPlan& plan, int multiprocessors) {
   const int stages = block_stages(product, plan);
-  const bool all_warpgroups = plan.slices() * plan.weight_rows == kFewRowsWarpgroups * kWarpgroupRows;
-  const double computing =
-      ceil_div(stages, plan.slices()) * ((all_warpgroups ? 0.85 : 0.67) + 0.0039 * plan.rows);
-  const double reading_inputs = stages * 0.0033 * plan.rows;
-  const double starting_and_ending = 1.6 + 0.034 * plan.rows + 0.44 * (plan.splits - 1);
-  return ceil_div(plan.blocks(product), multiprocessors) * (computing + reading_inputs + starting_and_ending);
+  const auto wave = [&](int weight_rows) {
+    const int warpgroups = plan.slices() * weight_rows / kWarpgroupRows;
+    const double computing =
+        ceil_div(stages, plan.slices()) * (0.18 + warpgroups * (0.17 + 0.00062 * plan.rows));
+    const double reading_inputs = stages * 0.0047 * plan.rows;
+    const double starting_and_ending = 0.46 + 0.03 * plan.rows + 0.53 * plan.splits + 0.11 * plan.slices();
+    return computing + reading_inputs + starting_and_ending;
+  };
+  const int earlier_waves = (plan.blocks(product) - 1) / multiprocessors;
+  return earlier_waves * wave(plan.weight_rows) + wave(plan.short_weight_rows);
 }
 
-// Each slice needs two stages of its own to keep busy. Deeper rings of weights measured slower, since the
-// first inputs then queue behind them.
+// Each slice needs two stages of its own to keep busy. Weights get all the room that is left.
 FewRowsPlan with_stages(const Product& product, FewRowsPlan plan) {
-  plan.weight_stages =
-      plan.slices() == 1 ? 3 * kFewRowsWarpgroups * kWarpgroupRows / plan.weight_rows : 3 * plan.slices();
-  plan.input_stages = 3 * plan.slices();
-  for (int* stages : {&plan.input_stages, &plan.weight_stages}) {
-    if (FewRowsLayout(product, plan).shared_bytes > kHopperSharedBytes) *stages -= plan.slices();
-  }
+  constexpr int kFlyingBytes = 48 * 1024;
+  constexpr int kMostRingBytes = 192 * 1024;
+  const int stage_bytes = plan.weight_rows * kStreamedRowBytes;
+  const int least_stages = std::max(2 * plan.slices(), 3);
+  RingDepths& depths = plan.depths;
+  depths = {.weight_stages = kMostRingBytes / stage_bytes, .input_stages = 3 * plan.slices()};
+  while (FewRowsLayout(product, plan).shared_bytes > kHopperSharedBytes)
+    (depths.input_stages > least_stages ? depths.input_stages : depths.weight_stages) -= plan.slices();
+  depths.flying_stages = ceil_div(kFlyingBytes, stage_bytes);
+  return plan;
+}
+
+// Only where each warp finishes its own sums, and so misses no other.
+FewRowsPlan with_short_blocks(const Product& product, FewRowsPlan plan, int multiprocessors) {
+  const int earlier_blocks = (plan.blocks(product) - 1) / multiprocessors * multiprocessors;
+  if (earlier_blocks == 0 || plan.slices() * plan.splits > 1) return plan;
+  plan.tall_blocks = earlier_blocks;
+  plan.short_weight_rows = round_up(
+      ceil_div(product.weight_rows() - earlier_blocks * plan.weight_rows, multiprocessors), kWarpgroupRows);
   return plan;
 }
 
 }  // namespace
 
 FewRowsLayout::FewRowsLayout(const Product& product, const FewRowsPlan& plan)
-    : groups(stage_groups(product, kFewRowsStageColumns)),
-      code_bytes(plan.weight_rows * kStreamedRowBytes),
-      term_bytes(plan.weight_rows * groups * int{sizeof(GroupTerms)}),
-      inputs_at(plan.weight_stages * code_bytes),
-      terms_at(inputs_at + plan.input_stages * plan.rows * kFewRowsStageColumns * kElementBytes),
-      mail_at(terms_at + plan.weight_stages * term_bytes),
-      barriers_at(mail_at + (plan.splits - 1) * plan.weight_rows / 2 * plan.rows * kFloatBytes),
+    : RingLayout(product, plan.weight_rows, plan.depths, plan.rows * kFewRowsStageColumns * kElementBytes),
+      mail_at(rings_end),
+      barriers_at(mail_at +
+                  (plan.splits - 1) * plan.slices() * plan.weight_rows / 2 * plan.rows * kFloatBytes),
       // Two blocks never share a multiprocessor, which could leave another idle.
-      shared_bytes(
-          std::max(kHopperSharedBytes / 2 + 1,
-                   barriers_at + (1 + plan.weight_stages + plan.input_stages) * kStageBarrierBytes)) {}
+      shared_bytes(std::max(
+          kHopperSharedBytes / 2 + 1,
+          barriers_at + (1 + plan.depths.weight_stages + plan.depths.input_stages) * kStageBarrierBytes)) {}
 
 std::optional<FewRowsPlan> plan_few_rows(const Product& product, int rows, const Processor& processor) {
   if (product.packed.coding != Coding::kInt4 || rows > kMostFewRows) return std::nullopt;
@@ -62,12 +75,13 @@ std::optional<FewRowsPlan> plan_few_rows(const Product& product, int rows, const
   FewRowsPlan plan{
       .rows = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), kLeastStreamedRows)};
   for (int warpgroups = 1; warpgroups <= kFewRowsWarpgroups; ++warpgroups) {
-    plan.weight_rows = warpgroups * kWarpgroupRows;
+    plan.weight_rows = plan.short_weight_rows = warpgroups * kWarpgroupRows;
     for (plan.splits = 1; plan.splits <= most_splits; ++plan.splits) {
-      const double estimate = estimate_microseconds(product, plan, processor.multiprocessors);
+      const FewRowsPlan candidate = with_short_blocks(product, plan, processor.multiprocessors);
+      const double estimate = estimate_microseconds(product, candidate, processor.multiprocessors);
       if (estimate >= least) continue;
       least = estimate;
-      best = plan;
+      best = candidate;
     }
   }
   // A few long rows of weights need more splits than two.

@@ -16,24 +16,20 @@ constexpr int kFewRowsStageColumns = streamed_stage_columns(Coding::kInt4);
 struct FewRowsPlan {
   int rows = 0;  // a power of two
   int weight_rows = 0;
-  int splits = 0;  // 1 or 2
-  // Multiples of slices().
-  int weight_stages = 0;
-  int input_stages = 0;
+  int splits = 0;       // 1 or 2
+  RingDepths depths{};  // the rings' are multiples of slices()
+  // Blocks beyond these take fewer rows of weights, so that the last wave spreads over more multiprocessors.
+  int tall_blocks = 0;
+  int short_weight_rows = 0;
 
   int slices() const { return kFewRowsWarpgroups * kWarpgroupRows / weight_rows; }
-  int blocks(const Product& product) const { return ceil_div(product.weight_rows(), weight_rows) * splits; }
+  int blocks(const Product& product) const {
+    return tall_blocks +
+           ceil_div(product.weight_rows() - tall_blocks * weight_rows, short_weight_rows) * splits;
+  }
 };
 
-// Shared memory starts with the codes, where the slices later add their sums.
-struct FewRowsLayout {
-  // Of a stage of weights.
-  int groups;
-  int code_bytes;
-  int term_bytes;
-
-  int inputs_at;
-  int terms_at;
+struct FewRowsLayout : RingLayout {
   int mail_at;  // for the other split's sums
   int barriers_at;
   int shared_bytes;

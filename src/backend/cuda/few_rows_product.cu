@@ -7,8 +7,8 @@
 #include "backend/cuda/box_ring.cuh"
 #include "backend/cuda/codes.cuh"
 #include "backend/cuda/kernels.h"
-#include "backend/cuda/packed_output.cuh"
 #include "backend/cuda/tensor_core.cuh"
+#include "backend/cuda/tile_writer.cuh"
 #include "backend/cuda/warpgroup.cuh"
 #include "backend/cuda/weight_boxes.cuh"
 
@@ -22,15 +22,15 @@ constexpr int kLongestRun = 128;
 constexpr int kStageBatches = kFewRowsStageColumns / kBatchColumns;
 
 struct Arguments {
-  CUtensorMap codes;
-  CUtensorMap terms;
-  CUtensorMap inputs;
   Product product;
   int rows;
   int slices;
   bool whole_stages;  // whether a box of inputs has a stage, rather than a batch
   FewRowsPlan plan;
   FewRowsLayout layout;
+  WeightMaps tall_weights;
+  WeightMaps short_weights;
+  CUtensorMap inputs;
 };
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
@@ -39,9 +39,11 @@ struct Arguments {
 template <typename T, int kRows, int kTermColumns>
 struct FewRowsBlock {
   using Decoder = WeightDecoder<T, Coding::kInt4>;
+  using Copier = WeightCopier<Coding::kInt4>;
   static constexpr int kBatchBytes = kRows * kSwizzledRowBytes;
   // A lane has four sums for each 8 rows of the input: two rows, for one output of each of its warp's sets.
   static constexpr int kQuads = kRows / 8;
+  static constexpr int kQuadBytes = kWarpSize * sizeof(Sums);
   using AllSums = float[kQuads][kQuad];
 
   const Arguments& a;
@@ -54,20 +56,22 @@ struct FewRowsBlock {
   int first_output;
   int first_stage;
   int stages;
-  // A shuffle shows the compiler that the whole warp counts alike, which keeps operands in uniform registers.
-  int warp = __shfl_sync(kAllLanes, threadIdx.x / kWarpSize, 0);
+  int warp = warp_index();
 
   __device__ FewRowsBlock(const Arguments& arguments, std::byte* memory)
       : a(arguments),
         p(arguments.product),
         shared(memory),
-        weights(at(a.layout.barriers_at + kStageBarrierBytes), a.plan.weight_stages),
-        inputs(at(a.layout.barriers_at + (1 + a.plan.weight_stages) * kStageBarrierBytes),
-               a.plan.input_stages),
+        weights(at(a.layout.barriers_at + kStageBarrierBytes), a.plan.depths.weight_stages),
+        inputs(at(a.layout.barriers_at + (1 + a.plan.depths.weight_stages) * kStageBarrierBytes),
+               a.plan.depths.input_stages),
         mail(at(a.layout.barriers_at), 1) {
     const int shift = a.plan.splits - 1;
     split = blockIdx.x & shift;
-    first_output = (blockIdx.x >> shift) * (p.gated() ? a.plan.weight_rows / 2 : a.plan.weight_rows);
+    const int tall_before = min(blockIdx.x, a.plan.tall_blocks);
+    first_output = (tall_before * a.plan.weight_rows +
+                    ((blockIdx.x - tall_before) >> shift) * a.plan.short_weight_rows) >>
+                   (p.gated() ? 1 : 0);
     const unsigned all = ceil_div(p.inputs, kFewRowsStageColumns);
     first_stage = all * split >> shift;
     stages = (all * (split + 1) >> shift) - first_stage;
@@ -75,7 +79,10 @@ struct FewRowsBlock {
 
   __device__ uint32_t at(int offset) const { return shared_address(shared) + offset; }
   __device__ bool is_split() const { return a.plan.splits > 1; }
-  __device__ int tiles() const { return a.plan.weight_rows / kThinTileRows; }
+  __device__ bool is_tall() const { return blockIdx.x < a.plan.tall_blocks; }
+  __device__ const WeightMaps& maps() const { return is_tall() ? a.tall_weights : a.short_weights; }
+  __device__ int weight_rows() const { return is_tall() ? a.plan.weight_rows : a.plan.short_weight_rows; }
+  __device__ int tiles() const { return weight_rows() / kThinTileRows; }
   __device__ int multipliers() const { return blockDim.x - kCopiers; }
   // Warpgroups take turns between the slices.
   __device__ int slice() const { return warp / kWarpgroupWarps & (a.slices - 1); }
@@ -84,19 +91,20 @@ struct FewRowsBlock {
   }
 
   __device__ void stream_weights() {
-    const int set = first_output / kSetRows;
-    for (int stage = first_stage; stage < first_stage + stages; ++stage, weights.advance()) {
-      if (stage - first_stage == a.plan.weight_stages) await_previous_kernel();
-      weights.claim(a.layout.code_bytes + a.layout.term_bytes);
-      weights.copy_box(at(weights.stage() * a.layout.code_bytes), a.codes,
-                       code_corner(set, stage * kStreamedRowBytes), true);
-      weights.copy_box(at(a.layout.terms_at + weights.stage() * a.layout.term_bytes), a.terms,
-                       term_corner(set, stage * kFewRowsStageColumns >> p.packed.group_shift), true);
+    Copier copier(p, maps(), weights,
+                  weight_rows() * (kStreamedRowBytes + a.layout.groups * sizeof(GroupTerms)),
+                  a.plan.depths.flying_stages);
+#pragma unroll 1
+    for (int stage = first_stage; stage < first_stage + stages; ++stage) {
+      copier.copy(first_output / kSetRows, stage * kFewRowsStageColumns,
+                  at(copier.stage() * a.layout.code_bytes),
+                  at(a.layout.terms_at + copier.stage() * a.layout.term_bytes));
     }
   }
 
   __device__ void stream_inputs() {
     await_previous_kernel();
+#pragma unroll 1
     for (int stage = first_stage; stage < first_stage + stages; ++stage, inputs.advance()) {
       inputs.claim(kStageBatches * a.rows * kSwizzledRowBytes);
       const uint32_t to = at(a.layout.inputs_at + inputs.stage() * kStageBatches * kBatchBytes);
@@ -185,133 +193,99 @@ struct FewRowsBlock {
     }
   }
 
-  // The slices take turns to finish a tile's quads, and the splits to finish tiles.
-  __device__ bool finishes_quad(int quad) const { return (quad & (a.slices - 1)) == slice(); }
-  __device__ bool finishes_tile() const { return (tile() & (a.plan.splits - 1)) == split; }
-  __device__ static Sums& quad_of(AllSums& sums, int quad) { return reinterpret_cast<Sums&>(sums[quad]); }
+  // A tile's sums come in a part from each slice of each split. The splits take turns to finish tiles, and
+  // as many warps as there are parts take turns with a tile's quads.
+  __device__ int parts() const { return a.slices * a.plan.splits; }
+  __device__ int finished_tile() const { return is_split() ? (tile() & ~1) + split : tile(); }
+  __device__ int first_quad() const { return is_split() ? 2 * slice() + (tile() & 1) : slice(); }
 
-  __device__ void add_slices(AllSums& sums) const {
-    const auto staged = [&](int slice, int quad) -> Sums& {
-      return reinterpret_cast<Sums*>(
-          shared)[((slice * tiles() + tile()) * kQuads + quad) * kWarpSize + lane_index()];
+  // Where this lane puts its part, and where it finds the first slice's parts for its first turn.
+  struct Meeting {
+    bool sends;
+    int put_at;
+    int own_at;
+    int mailed_at;
+    int turns;
+  };
+
+  // A part replaces codes that its warp alone has read, unless it goes to the other split.
+  __device__ Meeting plan_meeting() const {
+    const int lane = lane_index() * sizeof(Sums);
+    const auto own_at = [&](int slice, int tile) {
+      return slice * a.layout.code_bytes + tile * kThinTileRows * kStreamedRowBytes + lane;
     };
+    const auto mailed_at = [&](int slice) {
+      return a.layout.mail_at + ((tile() >> 1) * a.slices + slice) * kQuads * kQuadBytes + lane;
+    };
+    const bool sends = tile() != finished_tile();
+    return {.sends = kept(sends) != 0,
+            .put_at = kept(sends ? at(mailed_at(slice())) : own_at(slice(), tile())),
+            .own_at = kept(own_at(0, finished_tile()) + first_quad() * kQuadBytes),
+            .mailed_at = kept(mailed_at(0) + first_quad() * kQuadBytes),
+            .turns = kept((kQuads - 1 - first_quad() + parts()) >> (a.slices / 2 + a.plan.splits - 1))};
+  }
+
+  // Leaves the whole sums of this warp's turns at the start of `sums`.
+  __device__ void add_parts(AllSums& sums, const Meeting& meeting) const {
+    Sums* const quads = reinterpret_cast<Sums*>(sums);
+    if (meeting.sends) {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad)
+        mail.send(split ^ 1, meeting.put_at + quad * kQuadBytes, sums[quad]);
+    } else {
+#pragma unroll
+      for (int quad = 0; quad < kQuads; ++quad)
+        quads[quad].store(shared + meeting.put_at + quad * kQuadBytes, 0);
+    }
     sync_threads(1, multipliers());
+    if (is_split()) mail.await_boxes();
+    const auto add_slices = [&](Sums& total, int first, int slice_bytes) {
 #pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      if (!finishes_quad(quad)) staged(slice(), quad) = quad_of(sums, quad);
-    }
-    sync_threads(1, multipliers());
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-#pragma unroll
-      for (int other = 1; other < kFewRowsWarpgroups; ++other) {
-        if (finishes_quad(quad) && other < a.slices) quad_of(sums, quad) += staged(slice() ^ other, quad);
-      }
-    }
-  }
-
-  __device__ void add_splits(AllSums& sums) const {
-    const int first = a.layout.mail_at + (tile() / 2 * kQuads * kWarpSize + lane_index()) * sizeof(Sums);
-    if (finishes_tile()) mail.await_boxes();
-#pragma unroll
-    for (int quad = 0; quad < kQuads; ++quad) {
-      const int offset = first + quad * kWarpSize * sizeof(Sums);
-      if (!finishes_quad(quad)) continue;
-      if (finishes_tile()) {
-        quad_of(sums, quad) += Sums::load(shared + offset, 0);
-      } else {
-        mail.send(split ^ 1, at(offset), sums[quad]);
-      }
-    }
-  }
-
-  // This lane's, in each of its warp's sets. In a gated product they are a gate and its value.
-  __device__ int output(int set) const {
-    return first_output + (p.gated() ? tile() : 2 * tile() + set) * kSetRows + lane_index() / 4;
-  }
-  __device__ int weight_row(int set) const {
-    return min(output(set), p.outputs - 1) + (p.gated() ? set * p.outputs : 0);
-  }
-
-  template <typename Out>
-  __device__ void finish(AllSums& sums, const float (&scales)[2]) const {
-    const int own_row = lane_index() % 4 * 2;
-    const int rows = output(0) < p.outputs ? a.rows - own_row : 0;
-    const bool has_second = !p.gated() && output(1) < p.outputs;
-    Out* const first = static_cast<Out*>(p.out) + own_row * p.outputs + output(0);
-    const auto each_row = [&](auto visit) {
-#pragma unroll
-      for (int quad = 0; quad < kQuads; ++quad) {
-        if (!finishes_tile() || !finishes_quad(quad)) continue;
-#pragma unroll
-        for (int i = 0; i < 2; ++i) {
-          if (8 * quad + i < rows) visit(quad, i, first + (8 * quad + i) * p.outputs);
-        }
+      for (int i = 0; i < kFewRowsWarpgroups; ++i) {
+        if (i < a.slices) total += Sums::load(shared + first + i * slice_bytes, 0);
       }
     };
-    // These loads fly while the parts of the sums meet.
-    Out biases[2] = {};
-    Out addends[kQuads][kQuad] = {};
-    if (p.bias != nullptr) {
-      biases[0] = static_cast<const Out*>(p.bias)[weight_row(0)];
-      biases[1] = static_cast<const Out*>(p.bias)[weight_row(1)];
+#pragma unroll
+    for (int turn = 0; turn < ceil_div(kQuads, 2); ++turn) {
+      if (turn == meeting.turns) return;
+      quads[turn] = {};
+      add_slices(quads[turn], meeting.own_at + turn * parts() * kQuadBytes, a.layout.code_bytes);
+      if (is_split())
+        add_slices(quads[turn], meeting.mailed_at + turn * parts() * kQuadBytes, kQuads * kQuadBytes);
     }
-    if (p.epilogue == op::Epilogue::kAdd) {
-      each_row([&](int quad, int i, const Out* out) {
-        addends[quad][i] = out[0];
-        addends[quad][i + 2] = out[has_second ? kSetRows : 0];
-      });
-    }
-    if (a.slices > 1) add_slices(sums);
-    if (is_split()) add_splits(sums);
-    const auto result = [&](int quad, int i) {
-      return fmaf(sums[quad][i], scales[i / 2], static_cast<float>(biases[i / 2])) +
-             static_cast<float>(addends[quad][i]);
-    };
-    each_row([&](int quad, int i, Out* out) {
-      const float results[] = {result(quad, i), result(quad, i + 2)};
-      out[0] = static_cast<Out>(p.gated() ? silu_gate(results[0], results[1]) : results[0]);
-      if (has_second) out[kSetRows] = static_cast<Out>(results[1]);
-    });
   }
 
   __device__ void compute() {
-    const float scales[] = {p.packed.row_scales[weight_row(0)], p.packed.row_scales[weight_row(1)]};
-    if (p.bias != nullptr)
-      prefetch(static_cast<const std::byte*>(p.bias) + weight_row(lane_index() % 2) * kElementBytes);
+    const Meeting meeting = plan_meeting();
     if (is_split()) await_cluster();
-    await_previous_kernel();
+    const TileWriter<T, kQuads> writer(
+        p, a.rows, first_output + finished_tile() * (p.gated() ? kSetRows : kThinTileRows), 8 * first_quad(),
+        8 * parts());
     alignas(Sums) AllSums sums = {};
     multiply(sums);
-    if (p.float32_out) {
-      finish<float>(sums, scales);
-    } else {
-      finish<T>(sums, scales);
-    }
+    if (parts() > 1) add_parts(sums, meeting);
+    writer.write(sums, meeting.turns);
   }
 
   __device__ void run() {
     release_next_kernel();
-    const int copier = threadIdx.x - multipliers();
-    if (copier == 0) {
-      prefetch_map(a.codes);
-      prefetch_map(a.terms);
-      weights.set_up(tiles());
-    }
-    if (copier == kWarpSize) {
+    const int copier = warp - multipliers() / kWarpSize;
+    if (copier == 0 && is_elected_lane()) Copier::prefetch_maps(maps());
+    if (copier == 1 && is_elected_lane()) {
       prefetch_map(a.inputs);
-      inputs.set_up(tiles());
+      if (is_split()) {
+        mail.set_up_stage(0, 1);
+        mail.expect(a.layout.barriers_at - a.layout.mail_at);
+      }
     }
-    if (threadIdx.x == 0 && is_split()) {
-      mail.set_up(1);
-      mail.claim(a.layout.barriers_at - a.layout.mail_at);
-    }
+    weights.set_up_together(tiles());
+    inputs.set_up_together(tiles());
     __syncthreads();
     // The other split may send once it has seen this.
     if (is_split()) arrive_in_cluster();
-    if (warp * kWarpSize < multipliers()) return compute();
-    if (copier == 0) stream_weights();
-    if (copier == kWarpSize) stream_inputs();
+    if (warp < a.slices * tiles()) return compute();
+    if (copier == 0 && is_elected_lane()) stream_weights();
+    if (copier == 1 && is_elected_lane()) stream_inputs();
   }
 };
 
@@ -356,15 +330,15 @@ void multiply_few_rows(const Queue& queue, int rows, const Product& p, const Few
           .shared_bytes = layout.shared_bytes,
           .shared_limit = kHopperSharedBytes,
           .cluster = plan.splits},
-         Arguments{.codes = map_codes(p, plan.weight_rows, kStreamedRowBytes),
-                   .terms = map_terms(p, plan.weight_rows, layout.groups),
-                   .inputs = whole_stages ? map_input_stages(p, rows) : map_inputs(p, rows, rows),
-                   .product = p,
+         Arguments{.product = p,
                    .rows = rows,
                    .slices = plan.slices(),
                    .whole_stages = whole_stages,
                    .plan = plan,
-                   .layout = layout});
+                   .layout = layout,
+                   .tall_weights = {p, plan.weight_rows, kStreamedRowBytes, layout.groups},
+                   .short_weights = {p, plan.short_weight_rows, kStreamedRowBytes, layout.groups},
+                   .inputs = whole_stages ? map_input_stages(p, rows) : map_inputs(p, rows, rows)});
 }
 
 }  // namespace lanner::cuda

@@ -60,7 +60,7 @@ struct LayerCache {
   LANNER_HOST_DEVICE int64_t index(PagePlace place, int head, KvPart part) const {
     return (run_of(place, head, part) * page_tokens + place.token) * head_size;
   }
-  // In bytes from `data`, when quantized.
+  // In bytes from `data`.
   LANNER_HOST_DEVICE int64_t codes_at(PagePlace place, int head, KvPart part) const {
     return run_of(place, head, part) * run_bytes() + int64_t{place.token} * vector_bytes();
   }

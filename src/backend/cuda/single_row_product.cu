@@ -21,8 +21,7 @@ constexpr int kMultipliers = kSingleRowWarps * kWarpSize;
 constexpr int kThreads = kMultipliers + kWarpSize;
 
 struct Arguments {
-  CUtensorMap codes;
-  CUtensorMap terms;
+  WeightMaps maps;
   Product product;
   NormArguments norm;
   SingleRowPlan plan;
@@ -61,17 +60,13 @@ struct SingleRowBlock {
   __device__ static unsigned input_offset(unsigned pack) { return (pack ^ pack / 8 % 2) * 16; }
 
   __device__ void stream_weights() {
-    int count = 0;
+    WeightCopier<kCoding> copier(p, a.maps, ring, kCodeBytes + 2 * a.plan.groups * kSetGroupBytes,
+                                 a.plan.flying_stages);
     for (int tile = first_tile; tile < first_tile + tiles; ++tile) {
-      const int set = p.gated() ? tile : 2 * tile;
-      for (int stage = 0; stage * kStageColumns < p.inputs; ++stage, ring.advance()) {
-        if (count++ == a.plan.stages) await_previous_kernel();
-        ring.claim(kCodeBytes + 2 * a.plan.groups * kSetGroupBytes);
-        const uint32_t to = shared_address(shared) + ring.stage() * a.plan.stage_bytes;
-        ring.copy_box(to, a.codes, code_corner(set, stage * kSingleRowBytes), true);
-        if (kCoding != Coding::kFloat)
-          ring.copy_box(to + kCodeBytes, a.terms,
-                        term_corner(set, stage * kStageColumns >> p.packed.group_shift), true);
+#pragma unroll 1
+      for (int column = 0; column < p.inputs; column += kStageColumns) {
+        const uint32_t to = shared_address(shared) + copier.stage() * a.plan.stage_bytes;
+        copier.copy(p.gated() ? tile : 2 * tile, column, to, to + kCodeBytes);
       }
     }
   }
@@ -201,19 +196,17 @@ struct SingleRowBlock {
 
   __device__ void run() {
     release_next_kernel();
-    if (threadIdx.x == kMultipliers) {
-      prefetch_map(a.codes);
-      if (kCoding != Coding::kFloat) prefetch_map(a.terms);
-      ring.set_up(kSingleRowWarps);
-    }
+    const bool copies = warp_index() == kSingleRowWarps;
+    if (copies && is_elected_lane()) WeightCopier<kCoding>::prefetch_maps(a.maps);
+    ring.set_up_together(kSingleRowWarps);
     __syncthreads();
-    if (threadIdx.x < kMultipliers) {
+    if (!copies) {
       hold_input();
       sync_threads(1, kMultipliers);
       multiply();
       await_all_sums();
     } else {
-      if (lane_index() == 0) stream_weights();
+      if (is_elected_lane()) stream_weights();
       __syncwarp();
       if (p.float32_out) {
         write<float>();
@@ -239,13 +232,12 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 void multiply_single_row(const Queue& queue, const Product& product, const SingleRowPlan& plan,
                          const NormArguments& norm) {
-  Arguments arguments{.codes = map_codes(product, kThinTileRows, kSingleRowBytes),
-                      .product = product,
-                      .norm = norm,
-                      .plan = plan};
+  const Arguments arguments{.maps = {product, kThinTileRows, kSingleRowBytes, plan.groups},
+                            .product = product,
+                            .norm = norm,
+                            .plan = plan};
   auto kernel = LANNER_TYPED_KERNEL(queue, single_row_kernel, Coding::kFloat);
   if (product.packed.coding != Coding::kFloat) {
-    arguments.terms = map_terms(product, kThinTileRows, plan.groups);
     with_coding(product.packed.coding, [&](auto coding) {
       kernel = LANNER_TYPED_KERNEL(queue, single_row_kernel, decltype(coding)::value);
     });

@@ -55,12 +55,14 @@ Streaming with_stages(Coding coding, Streaming plan) {
     return std::min(kibibytes * kKiB / stage_bytes, kMostStages);
   };
   const bool largest = plan.rows == kMostStreamedRows;
-  plan.weight_stages = stages(largest || (coding != Coding::kFloat && plan.rows >= 64) ? 64 : 96,
-                              plan.weight_rows * kStreamedRowBytes);
-  plan.input_stages = stages(largest            ? 128
-                             : plan.rows >= 128 ? 96
-                                                : 64,
-                             input_stage_bytes(coding, plan.rows));
+  plan.depths.weight_stages = stages(largest || (coding != Coding::kFloat && plan.rows >= 64) ? 64 : 96,
+                                     plan.weight_rows * kStreamedRowBytes);
+  plan.depths.input_stages = stages(largest            ? 128
+                                    : plan.rows >= 128 ? 96
+                                                       : 64,
+                                    input_stage_bytes(coding, plan.rows));
+  const bool decoding_bounds_it = coding == Coding::kInt4 && plan.rows >= 64;
+  plan.depths.flying_stages = stages(decoding_bounds_it ? 32 : 64, plan.weight_rows * kStreamedRowBytes);
   return plan;
 }
 
@@ -73,6 +75,7 @@ int stage_groups(const Product& product, int columns) {
 
 std::optional<SingleRowPlan> plan_single_row(const Product& product, const Processor& processor) {
   constexpr int kMostBlockTiles = 32;
+  constexpr int kMostFlyingStages = 4;
   // Products that add take turns with the others, which are the longer ones. One of each fits a
   // multiprocessor, but no two of the others do, so their blocks spread evenly.
   const int room = (product.epilogue == op::Epilogue::kAdd ? 110 : 116) * kKiB;
@@ -86,6 +89,7 @@ std::optional<SingleRowPlan> plan_single_row(const Product& product, const Proce
   const int sum_bytes = kSingleRowWarps * ceil_div(tiles, plan.blocks) * kThinTileRows * kFloatBytes;
   plan.stages = (room - input_bytes - sum_bytes) / (plan.stage_bytes + kStageBarrierBytes);
   if (plan.stages < 2) return std::nullopt;
+  plan.flying_stages = std::min(plan.stages, kMostFlyingStages);
   plan.input_at = plan.stages * plan.stage_bytes;
   plan.sums_at = plan.input_at + input_bytes;
   plan.barriers_at = plan.sums_at + sum_bytes;
@@ -93,16 +97,23 @@ std::optional<SingleRowPlan> plan_single_row(const Product& product, const Proce
   return plan;
 }
 
-StreamedLayout::StreamedLayout(const Product& product, const Streaming& streaming)
+RingLayout::RingLayout(const Product& product, int weight_rows, const RingDepths& depths,
+                       int input_stage_bytes)
     : groups(stage_groups(product, streamed_stage_columns(product.packed.coding))),
-      code_bytes(streaming.weight_rows * kStreamedRowBytes),
-      term_bytes(streaming.weight_rows * groups * int{sizeof(GroupTerms)}),
-      inputs_at(streaming.weight_stages * code_bytes),
-      terms_at(inputs_at + streaming.input_stages * input_stage_bytes(product.packed.coding, streaming.rows)),
+      code_bytes(weight_rows * kStreamedRowBytes),
+      term_bytes(weight_rows * groups * int{sizeof(GroupTerms)}),
+      inputs_at(depths.weight_stages * code_bytes),
+      terms_at(inputs_at + depths.input_stages * input_stage_bytes),
+      rings_end(terms_at + depths.weight_stages * term_bytes) {}
+
+StreamedLayout::StreamedLayout(const Product& product, const Streaming& streaming)
+    : RingLayout(product, streaming.weight_rows, streaming.depths,
+                 input_stage_bytes(product.packed.coding, streaming.rows)),
       barriers_at(std::max(
-          terms_at + streaming.weight_stages * term_bytes,
+          rings_end,
           streaming.rows * streamed_sum_stride(product.packed.coding, streaming.rows) * kFloatBytes)),
-      shared_bytes(barriers_at + (streaming.weight_stages + streaming.input_stages) * kStageBarrierBytes) {}
+      shared_bytes(barriers_at +
+                   (streaming.depths.weight_stages + streaming.depths.input_stages) * kStageBarrierBytes) {}
 
 Streaming plan_streaming(const Product& product, int rows, const Processor& processor) {
   const Coding coding = product.packed.coding;

@@ -29,6 +29,7 @@ struct SingleRowPlan {
   int groups = 0;  // in a stage
   int stage_bytes = 0;
   int stages = 0;
+  int flying_stages = 0;
   int input_at = 0;
   int sums_at = 0;
   int barriers_at = 0;
@@ -68,17 +69,16 @@ LANNER_HOST_DEVICE constexpr int input_stage_batches(Coding coding, int rows) {
   return rows >= 128 ? 1 : 128 / rows < most ? 128 / rows : most;
 }
 
-// A block takes `rows` of the input by `weight_rows`, for one of `splits` ranges of columns.
-struct Streaming {
-  int rows = 0;  // a power of two
-  int weight_rows = 0;
-  int splits = 0;
+// A block's two rings.
+struct RingDepths {
   int weight_stages = 0;
   int input_stages = 0;
+  // Of weights, asked for and not yet there. Whatever else is read waits behind them.
+  int flying_stages = 0;
 };
 
-// A block's shared memory starts with the codes, and ends by holding the block's sums.
-struct StreamedLayout {
+// They start its shared memory: codes, inputs, then terms.
+struct RingLayout {
   // Of a stage of weights.
   int groups;
   int code_bytes;
@@ -86,6 +86,21 @@ struct StreamedLayout {
 
   int inputs_at;
   int terms_at;
+  int rings_end;
+
+  RingLayout(const Product& product, int weight_rows, const RingDepths& depths, int input_stage_bytes);
+};
+
+// A block takes `rows` of the input by `weight_rows`, for one of `splits` ranges of columns.
+struct Streaming {
+  int rows = 0;  // a power of two
+  int weight_rows = 0;
+  int splits = 0;
+  RingDepths depths{};
+};
+
+// A block's sums take the place of its rings in the end.
+struct StreamedLayout : RingLayout {
   int barriers_at;
   int shared_bytes;
 

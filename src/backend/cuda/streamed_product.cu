@@ -29,8 +29,7 @@ __host__ __device__ constexpr int block_threads(int rows, int weight_rows) {
 }
 
 struct Arguments {
-  CUtensorMap codes;
-  CUtensorMap terms;
+  WeightMaps weights;
   CUtensorMap inputs;
   Product product;
   int rows;
@@ -76,8 +75,9 @@ struct StreamedBlock {
       : a(arguments),
         p(arguments.product),
         shared(memory),
-        weights(at(a.layout.barriers_at), a.plan.weight_stages),
-        inputs(at(a.layout.barriers_at + a.plan.weight_stages * kStageBarrierBytes), a.plan.input_stages) {
+        weights(at(a.layout.barriers_at), a.plan.depths.weight_stages),
+        inputs(at(a.layout.barriers_at + a.plan.depths.weight_stages * kStageBarrierBytes),
+               a.plan.depths.input_stages) {
     const unsigned tile = blockIdx.x / a.plan.splits;
     const unsigned band_tiles = kBandRows / kRows * ceil_div(p.weight_rows(), a.plan.weight_rows);
     const int band_row = tile / band_tiles * kBandRows;
@@ -100,17 +100,12 @@ struct StreamedBlock {
   __device__ static int own_set() { return threadIdx.x / kWarpSize * 2; }
 
   __device__ void stream_weights() {
-    const int set = first_output / kSetRows;
-    const bool read_once = a.rows <= kRows;
-    for (int stage = first_stage; stage < end_stage; ++stage, weights.advance()) {
-      if (stage - first_stage == a.plan.weight_stages) await_previous_kernel();
-      weights.claim(a.layout.code_bytes + a.layout.term_bytes);
-      weights.copy_box(at(weights.stage() * a.layout.code_bytes), a.codes,
-                       code_corner(set, stage * kStreamedRowBytes), read_once);
-      if constexpr (kCoding != Coding::kFloat) {
-        weights.copy_box(at(a.layout.terms_at + weights.stage() * a.layout.term_bytes), a.terms,
-                         term_corner(set, stage * kStageColumns >> p.packed.group_shift), read_once);
-      }
+    WeightCopier<kCoding> copier(p, a.weights, weights, a.layout.code_bytes + a.layout.term_bytes,
+                                 a.plan.depths.flying_stages, a.rows <= kRows);
+#pragma unroll 1
+    for (int stage = first_stage; stage < end_stage; ++stage) {
+      copier.copy(first_output / kSetRows, stage * kStageColumns, at(copier.stage() * a.layout.code_bytes),
+                  at(a.layout.terms_at + copier.stage() * a.layout.term_bytes));
     }
   }
 
@@ -309,21 +304,18 @@ struct StreamedBlock {
   }
 
   __device__ void run() {
-    const int copier = threadIdx.x - multipliers();
-    if (copier == 0) {
-      prefetch_map(a.codes);
-      if (kCoding != Coding::kFloat) prefetch_map(a.terms);
-      weights.set_up(multipliers() / kWarpSize);
-    }
-    if (copier == kWarpSize) inputs.set_up(multipliers() / kWarpSize);
+    const int copier = warp_index() - multipliers() / kWarpSize;
+    if (copier == 0 && is_elected_lane()) WeightCopier<kCoding>::prefetch_maps(a.weights);
+    weights.set_up_together(multipliers() / kWarpSize);
+    inputs.set_up_together(multipliers() / kWarpSize);
     __syncthreads();
-    if (__shfl_sync(kAllLanes, copier, 0) < 0) {
+    if (copier < 0) {
       if constexpr (trades_registers(kRows)) trade_registers<true>();
       compute();
     } else {
       if constexpr (trades_registers(kRows)) trade_registers<false>();
-      if (copier == 0) stream_weights();
-      if (copier == kWarpSize) stream_inputs();
+      if (copier == 0 && is_elected_lane()) stream_weights();
+      if (copier == 1 && is_elected_lane()) stream_inputs();
     }
   }
 };
@@ -351,16 +343,16 @@ auto pick_kernel(const Queue& queue, int rows) -> void (*)(Arguments) {
 
 void multiply_streamed(const Queue& queue, int rows, const Product& p, const Streaming& plan,
                        float* partials) {
-  Arguments a{.codes = map_codes(p, plan.weight_rows, kStreamedRowBytes),
-              .inputs = map_inputs(p, rows, std::min(rows, plan.rows)),
-              .product = p,
-              .rows = rows,
-              .plan = plan,
-              .layout = {p, plan},
-              .partials = partials};
+  const StreamedLayout layout(p, plan);
+  const Arguments a{.weights = {p, plan.weight_rows, kStreamedRowBytes, layout.groups},
+                    .inputs = map_inputs(p, rows, std::min(rows, plan.rows)),
+                    .product = p,
+                    .rows = rows,
+                    .plan = plan,
+                    .layout = layout,
+                    .partials = partials};
   auto kernel = pick_kernel<Coding::kFloat>(queue, plan.rows);
   if (p.packed.coding != Coding::kFloat) {
-    a.terms = map_terms(p, plan.weight_rows, a.layout.groups);
     with_coding(p.packed.coding,
                 [&](auto coding) { kernel = pick_kernel<decltype(coding)::value>(queue, plan.rows); });
   }
