@@ -113,7 +113,8 @@ TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
   int planned = 0;
   for (const Product& product : varied_products()) {
     const std::optional<SingleRowPlan> plan = plan_single_row(product, kHopper);
-    ASSERT_EQ(route_of(product, 1, kHopper) == Route::kSingleRow, plan.has_value());
+    const Route route = route_of(product, 1, kHopper);
+    ASSERT_TRUE(route == Route::kFewRows || (route == Route::kSingleRow) == plan.has_value());
     if (!plan) {
       ASSERT_GT(product.inputs, 16384);
       continue;
@@ -124,6 +125,18 @@ TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
     ASSERT_LE(plan->blocks, ceil_div(product.weight_rows(), 2 * kSetRows));
   }
   EXPECT_GT(planned, 500);
+}
+
+TEST(Hopper, OneRowOfFourBitsTakesTheKernelForFewUnlessTheMatrixIsSmall) {
+  const auto route = [](int inputs, int outputs, Coding coding) {
+    return route_of({.inputs = inputs,
+                     .outputs = outputs,
+                     .packed = {.coding = coding, .groups = inputs / 128, .group_shift = 7}},
+                    1, kHopper);
+  };
+  EXPECT_EQ(route(4096, 6144, Coding::kInt4), Route::kFewRows);
+  EXPECT_EQ(route(4864, 896, Coding::kInt4), Route::kSingleRow);
+  EXPECT_EQ(route(4096, 6144, Coding::kFp8), Route::kSingleRow);
 }
 
 TEST(Hopper, FewRowsOfFourBitsFitTheirSharedMemoryAndGiveEachSliceItsOwnStages) {

@@ -13,7 +13,7 @@ struct Shape {
 };
 
 // On an H100, few_rows_product.cu takes these in blocks of each height, whole and split. Some end within a
-// block or a stage, and some go round the rings more than once.
+// block or a stage, some go round the rings more than once, and some end in a wave of shorter blocks.
 constexpr std::array<Shape, 12> kFewRowsShapes{{{768, 8448},
                                                 {7296, 2056, op::Epilogue::kAdd},
                                                 {2048, 1024, op::Epilogue::kSiluGate},

@@ -149,15 +149,18 @@ void expect_equal_to_dense_twins(DType dtype, const Shape& shape, const std::vec
 }
 
 TEST_P(CudaQuantized, RealShapesEqualTheirDenseTwins) {
-  for (const Shape& shape :
-       {Shape{4096, 6144}, {14336, 4096, op::Epilogue::kAdd}, {2048, 5632, op::Epilogue::kSiluGate}}) {
+  for (const Shape& shape : {Shape{4096, 6144},
+                             {14336, 4096, op::Epilogue::kAdd},
+                             {2048, 5632, op::Epilogue::kSiluGate},
+                             {4864, 896, op::Epilogue::kAdd},
+                             {896, 4864, op::Epilogue::kSiluGate}}) {
     expect_equal_to_dense_twins(GetParam(), shape, {1, 13, 32, 64, 250, 520});
   }
 }
 
 TEST_P(CudaQuantized, FewRowsEqualTheirDenseTwinsInEachKindOfBlock) {
   for (const Shape& shape : kFewRowsShapes)
-    expect_equal_to_dense_twins(GetParam(), shape, {2, 8, 16, 24, 32}, kInt4);
+    expect_equal_to_dense_twins(GetParam(), shape, {1, 2, 8, 16, 24, 32}, kInt4);
 }
 
 TEST_P(CudaQuantized, AwkwardShapesEqualTheirDenseTwins) {

@@ -1,4 +1,4 @@
-// A product of 2 to 32 rows on Hopper, with int4 weights. Reading them bounds it, then decoding them.
+// A product of up to 32 rows on Hopper, with int4 weights. Reading them bounds it.
 //
 // It streams as streamed_product.cu does, with two differences. A group's scale multiplies the group's sums
 // rather than its weights, which saves a third of the decoding. And no second kernel adds parts of a sum:

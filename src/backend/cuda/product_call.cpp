@@ -11,14 +11,18 @@ namespace lanner::cuda {
 namespace {
 
 constexpr int64_t kFloatBytes = sizeof(float);
+// From here on, the kernel for few rows measured faster for one too, although it leaves the norm to another.
+constexpr int kLargeMatrixSide = 2048;
 
 }  // namespace
 
 Route route_of(const Product& product, int rows, const Processor& processor) {
   if (processor.streams) {
     if (processor.deterministic) return Route::kStreamed;
-    if (rows == 1 && plan_single_row(product, processor)) return Route::kSingleRow;
-    if (plan_few_rows(product, rows, processor)) return Route::kFewRows;
+    const bool few_rows = plan_few_rows(product, rows, processor).has_value();
+    const bool large = std::min(product.inputs, product.weight_rows()) >= kLargeMatrixSide;
+    if (rows == 1 && !(few_rows && large) && plan_single_row(product, processor)) return Route::kSingleRow;
+    if (few_rows) return Route::kFewRows;
     if (is_packed(product) && route_packed(rows, product.bytes) != Route::kBytes) return Route::kStreamed;
   }
   if (processor.deterministic) return Route::kTiled;
