@@ -114,7 +114,8 @@ TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
   for (const Product& product : varied_products()) {
     const std::optional<SingleRowPlan> plan = plan_single_row(product, kHopper);
     const Route route = route_of(product, 1, kHopper);
-    ASSERT_TRUE(route == Route::kFewRows || (route == Route::kSingleRow) == plan.has_value());
+    ASSERT_TRUE((route == Route::kFewRows && product.packed.coding == Coding::kInt4) ||
+                (route == Route::kSingleRow) == plan.has_value());
     if (!plan) {
       ASSERT_GT(product.inputs, 16384);
       continue;
@@ -134,7 +135,9 @@ TEST(Hopper, OneRowOfFourBitsTakesTheKernelForFewUnlessTheMatrixIsSmall) {
                      .packed = {.coding = coding, .groups = inputs / 128, .group_shift = 7}},
                     1, kHopper);
   };
-  EXPECT_EQ(route(4096, 6144, Coding::kInt4), Route::kFewRows);
+  EXPECT_EQ(route(2048, 2048, Coding::kInt4), Route::kFewRows);
+  EXPECT_EQ(route(2048, 2040, Coding::kInt4), Route::kSingleRow);
+  EXPECT_EQ(route(896, 9728, Coding::kInt4), Route::kSingleRow);
   EXPECT_EQ(route(4864, 896, Coding::kInt4), Route::kSingleRow);
   EXPECT_EQ(route(4096, 6144, Coding::kFp8), Route::kSingleRow);
 }
@@ -186,7 +189,7 @@ TEST(Hopper, TheShapesThatTestFewRowsTakeEachKindOfBlock) {
     }
   }
   EXPECT_EQ(kinds.size(), 2 * kFewRowsWarpgroups) << testing::PrintToString(kinds);
-  EXPECT_EQ(short_rows, (std::set{128, 192}));
+  EXPECT_EQ(short_rows, (std::set{64, 128, 192}));
 }
 
 TEST(ForcedGeneration, MakesANewGpuActAsAnOldOne) {

@@ -58,11 +58,13 @@ __device__ void attend_split(const AttentionArguments& a, const Assignment& work
     }
     commit_copies();
   };
-  // The first blocks start early, and then need not wait for memory.
-  for (int turn = 0, key = first_key; turn < L::kStages && key < split.end_key; ++turn, key += kKeyStride)
-    reader.prefetch_run(key, kKeys);
-  // A product's first weights then arrive before the keys are read. Right after the wait, they would delay
-  // them.
+  if constexpr (kGeneration >= 90) {
+    // The first blocks start early, and then need not wait for memory.
+    for (int turn = 0, key = first_key; turn < L::kStages && key < split.end_key; ++turn, key += kKeyStride)
+      reader.prefetch_run(key, kKeys);
+  }
+  // Released here, the next product's first weights arrive before the keys are read. Released right after the
+  // wait, they would delay the keys.
   release_next_kernel();
   await_previous_kernel();
 

@@ -51,6 +51,7 @@ class BoxRing {
     await(emptied(stage_), phase_ ^ 1);
     expect(bytes);
   }
+  // The same for a stage that has never been filled.
   __device__ void expect(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(filled()), "r"(bytes) : "memory");
   }
@@ -63,7 +64,7 @@ class BoxRing {
         : "memory");
   }
 
-  // Fills part of the stage in another block of the cluster, which has claimed it. `to` is an address in this
+  // Fills part of the stage in another block of the cluster, which expects it. `to` is an address in this
   // block's own layout.
   __device__ void send(int block, uint32_t to, const float (&values)[4]) const {
     asm volatile(

@@ -1,7 +1,6 @@
 #include "backend/cuda/few_rows_plan.h"
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 
 #include "backend/cuda/generation.h"
@@ -31,7 +30,7 @@ double estimate_microseconds(const Product& product, const FewRowsPlan& plan, in
   return earlier_waves * wave(plan.weight_rows) + wave(plan.short_weight_rows);
 }
 
-// Each slice needs two stages of its own to keep busy. Weights get all the room that is left.
+// Each slice needs two stages of its own to keep busy. Weights get the rest, up to a limit.
 FewRowsPlan with_stages(const Product& product, FewRowsPlan plan) {
   constexpr int kFlyingBytes = 48 * 1024;
   constexpr int kMostRingBytes = 192 * 1024;
@@ -45,7 +44,7 @@ FewRowsPlan with_stages(const Product& product, FewRowsPlan plan) {
   return plan;
 }
 
-// Only where each warp finishes its own sums, and so misses no other.
+// A short block's spare warps exit, so it must have no parts of sums to add at a barrier.
 FewRowsPlan with_short_blocks(const Product& product, FewRowsPlan plan, int multiprocessors) {
   const int earlier_blocks = (plan.blocks(product) - 1) / multiprocessors * multiprocessors;
   if (earlier_blocks == 0 || plan.slices() * plan.splits > 1) return plan;
@@ -72,8 +71,7 @@ std::optional<FewRowsPlan> plan_few_rows(const Product& product, int rows, const
   const int most_splits = product.inputs > kFewRowsStageColumns ? 2 : 1;
   FewRowsPlan best;
   double least = INFINITY;
-  FewRowsPlan plan{
-      .rows = std::max(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), kLeastStreamedRows)};
+  FewRowsPlan plan{.rows = streamed_block_rows(rows)};
   for (int warpgroups = 1; warpgroups <= kFewRowsWarpgroups; ++warpgroups) {
     plan.weight_rows = plan.short_weight_rows = warpgroups * kWarpgroupRows;
     for (plan.splits = 1; plan.splits <= most_splits; ++plan.splits) {

@@ -17,8 +17,9 @@ struct FewRowsPlan {
   int rows = 0;  // a power of two
   int weight_rows = 0;
   int splits = 0;       // 1 or 2
-  RingDepths depths{};  // the rings' are multiples of slices()
+  RingDepths depths{};  // each ring has a multiple of slices() stages
   // Blocks beyond these take fewer rows of weights, so that the last wave spreads over more multiprocessors.
+  // If all blocks are alike, none counts as tall.
   int tall_blocks = 0;
   int short_weight_rows = 0;
 

@@ -27,7 +27,7 @@ __device__ inline unsigned lane_index() { return threadIdx.x % kWarpSize; }
 
 // From compute capability 9.0, a kernel starts once every block of the one before it has called
 // release_next_kernel(). Until await_previous_kernel() it may only read weights and the step's input,
-// unless the one before promises more.
+// unless the one before promises more: any number of earlier kernels may still be running.
 // Some block of every kernel must await, or the one after it could overtake the one before.
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900

@@ -68,6 +68,11 @@ Streaming with_stages(Coding coding, Streaming plan) {
 
 }  // namespace
 
+int streamed_block_rows(int rows) {
+  return std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), kLeastStreamedRows,
+                    kMostStreamedRows);
+}
+
 int stage_groups(const Product& product, int columns) {
   if (product.packed.coding == Coding::kFloat) return 0;
   return std::max(columns >> product.packed.group_shift, 1);
@@ -123,8 +128,7 @@ Streaming plan_streaming(const Product& product, int rows, const Processor& proc
           : std::clamp(
                 static_cast<int>(kMostPartialBytes / kFloatBytes / rows / product.weight_rows()), 1,
                 std::min(kMostStreamedSplits, ceil_div(product.inputs, streamed_stage_columns(coding))));
-  const int most_rows = std::clamp(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))),
-                                   kLeastStreamedRows, kMostStreamedRows);
+  const int most_rows = streamed_block_rows(rows);
   Streaming best;
   double least = INFINITY;
   for (int block_rows = most_rows; block_rows >= std::max(most_rows / 4, kLeastStreamedRows);

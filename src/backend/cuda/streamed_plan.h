@@ -54,6 +54,9 @@ LANNER_HOST_DEVICE constexpr int streamed_stage_columns(Coding coding) {
   return kStreamedRowBytes / 16 * chunk_columns(coding);
 }
 
+// The fewest rows of a block that hold these, or else the most.
+int streamed_block_rows(int rows);
+
 // Decoding takes four warpgroups to hide its latency, but only two have registers for the sums of many rows.
 LANNER_HOST_DEVICE constexpr int most_streamed_weight_rows(Coding coding, int rows) {
   return (coding != Coding::kFloat && rows <= 64 ? 4 : 2) * kWarpgroupRows;

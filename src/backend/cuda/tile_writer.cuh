@@ -1,7 +1,7 @@
 // Writes a warp's sums for a tile of 16 rows of packed weights, straight from the tensor core's registers.
 //
-// Nothing overlaps the end of a kernel. So all that the sums are not needed for happens on construction,
-// while the warp would otherwise wait for its inputs.
+// The next kernel waits for these writes. So whatever needs no sums happens on construction, while the warp
+// would otherwise wait for its inputs.
 #pragma once
 
 #include "backend/cuda/packed_output.cuh"
@@ -19,7 +19,7 @@ __device__ inline int kept(int value) {
 template <typename T, int kTurns>
 class TileWriter {
  public:
-  // Awaits the previous kernel.
+  // Awaits the previous kernel. Each turn starts `turn_rows` after the last.
   __device__ TileWriter(const Product& product, int rows, int first_output, int first_row, int turn_rows)
       : p_(product), turn_rows_(kept(turn_rows)) {
     const int output = first_output + lane_index() / 4;
@@ -93,10 +93,10 @@ class TileWriter {
   const Product& p_;
   int turn_rows_;
   int first_;    // this lane's first element of the output
-  int rows_[2];  // that exist from there on, for each set
+  int rows_[2];  // left from this lane's first; none if the set has no output
   float scales_[2];
   float biases_[2] = {};
-  Pack<T, kQuad> addends_[kTurns] = {};  // there are no registers for those in float32
+  Pack<T, kQuad> addends_[kTurns] = {};  // float32 addends are read late, to save registers
 };
 
 }  // namespace lanner::cuda
