@@ -113,9 +113,9 @@ TEST(Hopper, ASingleRowFitsItsSharedMemoryOrTakesAnotherRoute) {
   int planned = 0;
   for (const Product& product : varied_products()) {
     const std::optional<SingleRowPlan> plan = plan_single_row(product, kHopper);
-    const Route route = route_of(product, 1, kHopper);
-    ASSERT_TRUE((route == Route::kFewRows && product.packed.coding == Coding::kInt4) ||
-                (route == Route::kSingleRow) == plan.has_value());
+    const bool takes_few_rows =
+        std::min(product.inputs, product.weight_rows()) >= 2048 && plan_few_rows(product, 1, kHopper);
+    ASSERT_EQ(route_of(product, 1, kHopper) == Route::kSingleRow, plan.has_value() && !takes_few_rows);
     if (!plan) {
       ASSERT_GT(product.inputs, 16384);
       continue;
@@ -159,6 +159,9 @@ TEST(Hopper, FewRowsOfFourBitsFitTheirSharedMemoryAndGiveEachSliceItsOwnStages) 
       }
       const FewRowsLayout layout(product, *plan);
       ASSERT_LE(layout.shared_bytes, kHopperSharedBytes);
+      ASSERT_LE(plan->slices() * plan->weight_rows * plan->rows * int{sizeof(float)}, layout.mail_at);
+      // A slice's sums replace one of its stages of codes.
+      ASSERT_LE(plan->weight_rows * plan->rows * int{sizeof(float)}, layout.code_bytes);
       ASSERT_TRUE(plan->depths.flying_stages >= 1 &&
                   plan->depths.flying_stages <= plan->depths.weight_stages);
       // The last block has some of the weights, and none are left.
